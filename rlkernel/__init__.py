@@ -1,0 +1,1 @@
+"""Reinforcement-learning data for models that write GPU kernels."""

@@ -1,0 +1,5 @@
+import sys
+
+from rlkernel.cli.main import main
+
+sys.exit(main())

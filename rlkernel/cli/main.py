@@ -1,0 +1,54 @@
+"""`rlkernel COMMAND [key=value ...]`. A command is a module here with a pydantic `Config` and `run(config)`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from rlkernel.errors import RlkernelError, UsageError
+
+COMMANDS = {
+    "collect": "search for fast kernels, and store every attempt in a dataset",
+    "status": "show how far a run has come",
+    "show": "print a kernel with its lineage and its diff from the parent",
+    "regrade": "grade a run's kernels again, with no model calls",
+    "grade": "build, check and time one kernel, or many",
+    "serve": "start a reward server",
+    "scorecard": "test the grader on dishonest and on awkward kernels",
+    "doctor": "check this machine, and say how to mend it",
+}
+HELP = ("-h", "--help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *overrides = (sys.argv[1:] if argv is None else argv) or HELP[:1]
+    try:
+        if command in HELP:
+            print("usage: rlkernel COMMAND [key=value ...]\n")
+            print("\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()))
+            print("\n`rlkernel COMMAND --help` lists a command's keys.")
+            return 0
+        if command not in COMMANDS:
+            raise UsageError(f"unknown command {command!r}; choose from: {', '.join(COMMANDS)}")
+        module = importlib.import_module(f"rlkernel.cli.{command}")
+        if any(override in HELP for override in overrides):
+            _print_keys(command, module)
+            return 0
+        from rlkernel.cli.config import load_config
+
+        return int(module.run(load_config(module.Config, overrides)) or 0)
+    except (RlkernelError, OSError) as error:
+        print(f"rlkernel: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _print_keys(command: str, module: ModuleType) -> None:
+    from rlkernel.cli.config import config_keys
+
+    print(f"rlkernel {command}: {COMMANDS[command]}\n")
+    for key, field in dict(config_keys(module.Config)).items():
+        default = "???" if field.is_required() else field.get_default(call_default_factory=True)
+        shown = str(default).lower() if isinstance(default, bool) else "null" if default is None else default
+        print(f"  {f'{key}={shown}':<44} {field.description or ''}".rstrip())

@@ -1,0 +1,25 @@
+"""Errors, named for who failed. A bad kernel is never one of these: it is a verdict."""
+
+
+class RlkernelError(Exception):
+    """Has a one-line message that names the cause, fit to show to a user."""
+
+
+class UsageError(RlkernelError):
+    """The user's config, files or request are at fault."""
+
+
+class MachineError(RlkernelError):
+    """This machine, or the reward server, cannot do the job."""
+
+
+class PolicyError(RlkernelError):
+    """The policy cannot go on (a bad key, spent quota, a dead server), so the run stops."""
+
+
+class PromptTooLong(RlkernelError):
+    """The model refused a prompt for its length. A shorter one may work."""
+
+
+class ReplyPending(RlkernelError):
+    """The reply will come in a later invocation. The message tells the user what to do meanwhile."""

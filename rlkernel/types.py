@@ -1,0 +1,144 @@
+"""The vocabulary. Whatever crosses HTTP or lands on disk is a pydantic model, and `None` means not measured."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal, Protocol, TypedDict
+
+from pydantic import BaseModel, ConfigDict
+
+Backend = Literal["cuda", "triton", "cpp"]
+Precision = Literal["fp32", "relaxed", "fp16", "bf16"]
+Baseline = Literal["eager", "compile"]
+
+
+class Record(BaseModel):
+    """Immutable, and refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def content_hash(source: str) -> str:
+    """Identifies source code, whatever its BOM, line endings and surrounding blank lines."""
+    text = source.removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A KernelBench file: `Model`, `get_inputs` and `get_init_inputs`."""
+
+    id: str
+    source: str
+    origin: str = ""  # where it came from, fit to publish: never a local path
+    level: int | None = None
+
+    @cached_property
+    def hash(self) -> str:
+        return content_hash(self.source)
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    NO_KERNEL = "no_kernel"  # the library did the work
+    CHEAT = "cheat"
+    BAD_REPLY = "bad_reply"  # no code, or cut off
+    BAD_PROBLEM = "bad_problem"
+    INFRA_ERROR = "infra_error"
+
+    @property
+    def is_kernels_doing(self) -> bool:
+        """Where it is not, the reward is null rather than zero."""
+        return self not in (Status.BAD_PROBLEM, Status.INFRA_ERROR)
+
+
+class Rules(Record):
+    """What a kernel is held to. Verdicts under different rules are not comparable."""
+
+    backend: Backend = "cuda"
+    precision: Precision = "fp32"
+    baseline: Baseline = "eager"
+    libraries: bool = True  # may a kernel leave part of the work to PyTorch, cuBLAS or cuDNN?
+    require_kernel: bool = True  # is leaving all of it to them `no_kernel`?
+
+
+class Verdict(Record):
+    status: Status
+    feedback: str = ""
+    correct: bool = False  # close to the truth on every check; `no_kernel` can be correct
+    official_correct: bool | None = None  # passes KernelBench's `allclose` check
+    speedup: float | None = None
+    speedup_low: float | None = None  # 95% interval
+    speedup_high: float | None = None
+    kernel_ms: float | None = None
+    baseline_ms: float | None = None
+    error: float | None = None  # relative RMS error, on the check that came nearest its bounds
+    error_bound: float | None = None
+    worst_error: float | None = None  # of the worst element, on the same check
+    worst_error_bound: float | None = None
+    custom_share: float | None = None  # of the kernel's time, spent in its own code
+    backend: Backend | None = None
+    precision: Precision | None = None
+    baseline: Baseline | None = None
+    hardware: str | None = None
+    grader_version: str | None = None
+    fast_build: bool | None = None  # every extension was built against the slim header
+    stage_seconds: dict[str, float] = {}
+
+
+class Vetting(Record):
+    """Whether a problem can be graded fairly, and the facts that a prompt needs."""
+
+    fault: str | None = None  # why it is a `bad_problem`
+    hardware: str
+    architecture: str | None = None  # "sm_90"; None on `cpp`
+    threads: int | None = None  # that both sides get on `cpp`
+    precision: Precision  # a problem with half-precision inputs is on that track, whatever was asked
+    baseline_ms: float | None = None
+    grader_version: str
+
+
+class Grader(Protocol):
+    """Both calls raise `MachineError` where nothing could be graded, and `UsageError` for oversized input."""
+
+    async def vet(self, problem: str, rules: Rules) -> Vetting: ...
+
+    async def grade(self, problem: str, kernel: str, rules: Rules, *, fresh: bool = False) -> Verdict:
+        """`fresh` measures again, where an identical candidate's verdict would be reused."""
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str  # names its place in the search, so is the same on resume; at most 64 of [A-Za-z0-9_-]
+    purpose: Literal["ideas", "kernel"]
+    messages: list[Message]
+
+
+class Reply(Record):
+    text: str
+    reasoning: str | None = None
+    finish: Literal["stop", "length", "refused", "error"] = "stop"
+    provider: str
+    model: str
+    replayed: bool = False  # recorded earlier, not sampled for this run
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None  # reasoning included
+    cost_usd: float | None = None
+
+
+class Policy(Protocol):
+    async def complete(self, prompt: Prompt) -> Reply:
+        """One reply. Raises `PromptTooLong`, `ReplyPending` or `PolicyError`."""
+
+    def max_cost_usd(self, prompt: Prompt) -> float | None:
+        """The most that `complete` can cost, or None where the price is unknown."""
