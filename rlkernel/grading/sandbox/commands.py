@@ -1,0 +1,85 @@
+"""Runs commands, such as compilers, in the sandbox."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rlkernel.grading.sandbox import confine
+from rlkernel.grading.sandbox.group import POLL_SECONDS, Group
+from rlkernel.grading.sandbox.jail import Jail, Limits
+
+_KEPT_OUTPUT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Finished:
+    returncode: int
+    output: str  # the start of stdout and stderr
+    timed_out: bool = False
+    exceeded: str | None = None  # another limit that ended it, in words
+
+
+class Commands:
+    """Owns the commands that are running, so that timing can pause them all."""
+
+    def __init__(self, cores: Sequence[int] | None = None) -> None:
+        self.cores = cores
+        self._groups: set[Group] = set()
+        self._paused = False
+
+    def pause(self, paused: bool) -> None:
+        """Time spent paused does not count against a command."""
+        self._paused = paused
+        for group in self._groups:
+            group.send(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    async def run(
+        self, argv: Sequence[str], jail: Jail, limits: Limits, env: Mapping[str, str] | None = None
+    ) -> Finished:
+        """Runs in `jail.scratch`. Nothing of it is left running on return, or on cancellation."""
+        with tempfile.TemporaryFile() as output:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", confine.__file__, json.dumps(jail.walls(limits)), *argv),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=jail.scratch,
+                env=jail.environment() | dict(env or {}),
+                start_new_session=True,
+            )
+            group = Group(process.pid, jail.scratch, output.fileno())
+            self._groups.add(group)
+            try:
+                if self.cores:
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(process.pid, self.cores)
+                if self._paused:
+                    group.send(signal.SIGSTOP)
+                timed_out, exceeded = await self._watch(process, group, limits)
+            finally:
+                self._groups.remove(group)
+                group.send(signal.SIGKILL)
+                returncode = await process.wait()
+            return Finished(returncode, group.printed(_KEPT_OUTPUT_BYTES), timed_out, exceeded)
+
+    async def _watch(
+        self, process: asyncio.subprocess.Process, group: Group, limits: Limits
+    ) -> tuple[bool, str | None]:
+        spent = 0.0
+        ended = asyncio.ensure_future(process.wait())
+        while spent <= limits.seconds:
+            start = time.monotonic()
+            if (await asyncio.wait([ended], timeout=2 * POLL_SECONDS))[0]:
+                return False, None
+            if not self._paused:
+                spent += time.monotonic() - start
+                if exceeded := group.exceeded(limits):
+                    return False, exceeded
+        return True, None

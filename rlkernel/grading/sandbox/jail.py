@@ -1,0 +1,100 @@
+"""What a confined process may see and use."""
+
+import importlib.util
+import os
+import shutil
+import site
+import sys
+import sysconfig
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rlkernel.errors import MachineError
+from rlkernel.grading.sandbox.confine import obstacle
+
+_PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "pyvenv.cfg")
+_SYSTEM = (
+    *("/sys", "/nix/store", "/usr/local/nvidia", "/dev/zero", "/dev/random", "/dev/urandom"),
+    *(f"/etc/{name}" for name in ("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release")),
+    *(f"/proc/{name}" for name in ("cpuinfo", "meminfo", "stat", "devices", "modules", "filesystems", "version")),
+    *("/proc/driver", "/proc/sys/vm", "/proc/sys/kernel/osrelease"),
+)
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For a process with all its descendants."""
+
+    seconds: float
+    memory_bytes: int
+    processes: int = 64
+    threads: int = 1024
+    output_bytes: int = 32 << 20
+    scratch_bytes: int = 2 << 30
+    scratch_files: int = 20_000
+
+
+@dataclass(frozen=True)
+class Jail:
+    """Reads the system's programs, Python, the compilers and `readable`. Writes only to `scratch`."""
+
+    scratch: Path
+    readable: tuple[Path, ...] = ()
+    gpu: bool = False
+    enabled: bool = True
+
+    def walls(self, limits: Limits) -> dict[str, Any] | None:
+        """The arguments of `confine`, or None if the user has opted out."""
+        if not self.enabled:
+            return None
+        devices = [str(path) for path in Path("/dev").glob("nvidia*")] + ["/dev/dxg"] if self.gpu else []
+        return {
+            "readable": [*_installed(), *map(str, self.readable)],
+            "writable": [str(self.scratch), "/dev/null", *devices],
+            "file_bytes": limits.scratch_bytes,
+        }
+
+    def environment(self) -> dict[str, str]:
+        """Nothing of the user's but where programs and libraries are."""
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        path = os.pathsep.join([sysconfig.get_path("scripts"), inherited.get("PATH", os.defpath)])
+        home = str(self.scratch)
+        return inherited | {"PATH": path, "HOME": home, "TMPDIR": home, "USER": "rlkernel", "LC_ALL": "C.UTF-8"}
+
+
+def require_sandbox() -> None:
+    if reason := obstacle():
+        raise MachineError(
+            f"this machine cannot confine untrusted code: {reason}. "
+            "On a machine that holds nothing of value, grader.sandbox=false runs it unconfined"
+        )
+
+
+def cuda_home() -> Path | None:
+    """The CUDA toolkit, looked for in the order that `torch.utils.cpp_extension` does."""
+    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which("nvcc")
+    homes = (
+        [Path(named)] if named else [*([Path(nvcc).resolve().parent.parent] if nvcc else []), Path("/usr/local/cuda")]
+    )
+    return next((home for home in homes if (home / "include" / "cuda_runtime.h").exists()), None)
+
+
+@cache
+def _installed() -> tuple[str, ...]:
+    prefixes = [Path(prefix) for prefix in ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)]
+    for compiler in (os.environ.get("CXX", "c++"), os.environ.get("CC", "gcc")):
+        if found := shutil.which(compiler):
+            prefixes.append(Path(found).resolve().parent.parent)
+    paths = [prefix / part for prefix in prefixes if prefix != Path.home() for part in _PREFIX_PARTS]
+    paths += [path for prefix in prefixes for path in prefix.glob("*-linux-gnu")]  # a conda compiler's sysroot
+    paths += map(Path, [*site.getsitepackages(), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)])
+    for package in ("torch", "pydantic"):
+        if (spec := importlib.util.find_spec(package)) and spec.origin:
+            paths.append(Path(spec.origin).parent.parent)
+    paths += [Path(__file__).parents[2], *filter(None, [cuda_home()])]
+    safe = [path for path in paths if path.is_absolute() and not Path.home().is_relative_to(path)]
+    return tuple(dict.fromkeys([*_SYSTEM, *(str(path) for path in safe if os.path.exists(path))]))  # noqa: PTH110
