@@ -142,3 +142,45 @@ class Policy(Protocol):
 
     def max_cost_usd(self, prompt: Prompt) -> float | None:
         """The most that `complete` can cost, or None where the price is unknown."""
+
+
+class Technique(StrEnum):
+    MEMORY_ACCESS = "memory_access"
+    LATENCY_HIDING = "latency_hiding"
+    PRECISION = "precision"
+    COMPUTE = "compute"
+    OCCUPANCY = "occupancy"
+    CONTROL_FLOW = "control_flow"
+    FUSION = "fusion"
+    ALGORITHM = "algorithm"
+
+
+@dataclass(frozen=True)
+class Idea:
+    """An optimisation, in words."""
+
+    text: str
+    technique: Technique | None = None
+
+
+# What was asked for: a kernel from nothing, for an idea, faster than its parent, or mending its parent.
+# `start` is the user's own kernel, and `ideas` is a request for ideas that brought none.
+AttemptKind = Literal["one_shot", "idea", "improve", "repair", "start", "ideas"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One node of a problem's search tree."""
+
+    id: str  # also the id of its prompt
+    problem_hash: str
+    round: int  # from 1; the user's starting kernel is in round 0
+    kind: AttemptKind
+    group_id: str  # shared by the attempts that were sampled together from one prompt
+    parent_id: str | None = None
+    idea: Idea | None = None  # a repair keeps its parent's
+    idea_prompt_id: str | None = None
+    code: str | None = None  # None where the reply had none
+    verdict: Verdict | None = None  # the newest; None until it is graded
+    retimed: bool = False
+    excluded: bool = False

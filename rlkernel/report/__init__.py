@@ -1,0 +1,1 @@
+"""Views of a run for people: the terminal and wandb."""

@@ -1,0 +1,152 @@
+"""Reads a kernel, or a list of ideas, out of what a model wrote."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterable
+
+from rlkernel.types import Idea, Technique
+
+MAX_IDEA_CHARS = 4000
+SAME_IDEA_OVERLAP = 0.9
+
+_OPENING_FENCE = re.compile(r"(?<![`~])(`{3,}|~{3,})[^`~]*$")
+_DEFINES_MODEL = re.compile(r"^[ \t]*(?:class[ \t]+ModelNew\b|ModelNew[ \t]*=(?!=))", re.MULTILINE)
+_FIRST_STATEMENT = re.compile(r"^(?:import \w|from [\w.]+ import |class \w|def \w|@\w|#|\w+ = |\"\"\")", re.MULTILINE)
+
+# How an idea may begin, the most telling form first. The others can also occur inside an idea.
+_NUMBER = r"(?:\*\*)?(?:idea[ \t]*#?\d+[ \t]*[.):\u2013\u2014-]?|\(?\d+[.):](?!\d))"
+_IDEA_MARKERS = [
+    re.compile(rf"^(?P<indent>[ \t]*){marker}", re.MULTILINE | re.IGNORECASE)
+    for marker in (rf"#+[ \t]*{_NUMBER}", _NUMBER, r"(?P<depth>#{1,6})[ \t]", r"[-*+\u2022][ \t]")
+]
+_TAG = re.compile(r"\[([\w -]{3,20})\]:?")
+_TECHNIQUE_WORDS = {
+    Technique.MEMORY_ACCESS: r"memory|coalesc|\btil(?:e|ing)|cache|float4|\bbank|layout|swizzl",
+    Technique.LATENCY_HIDING: r"latency|prefetch|pipelin|async|double.buffer|overlap|\btma\b",
+    Technique.PRECISION: r"precision|fp16|bf16|tf32|\bhalf|fast.math|quantiz",
+    Technique.COMPUTE: r"comput|tensor.core|mma\b|\bfma|simd|\bavx|vectori[sz]|intrinsic",
+    Technique.OCCUPANCY: r"occupancy|block.size|launch.bounds|register.pressure|persistent|openmp|paralleli[sz]",
+    Technique.CONTROL_FLOW: r"control.flow|unroll|branch|divergen|bounds.check",
+    Technique.FUSION: r"\bfus(?:e|ing|ion)|epilogue",
+    Technique.ALGORITHM: r"algorithm|online|winograd|\bfft|welford|implicit.gemm|(?:single|one).pass",
+}
+
+
+def extract_kernel(text: str) -> str | None:
+    """The last complete code block that defines `ModelNew`, after any reasoning; failing that, bare code."""
+    answer = _answer(text)
+    blocks, prose = _split_fences(answer)
+    for block in reversed(blocks):
+        if _DEFINES_MODEL.search(block):
+            return block.strip("\n") + "\n"
+    if _DEFINES_MODEL.search(prose):
+        start = _FIRST_STATEMENT.search(answer := textwrap.dedent(answer))
+        return answer[start.start() if start else 0 :].strip("\n") + "\n"
+    return None
+
+
+def extract_ideas(text: str) -> list[Idea]:
+    """The ideas in a reply, in order. They may be numbered, bulleted, under headings or JSON."""
+    answer = _answer(text)
+    blocks, prose = _split_fences(answer)
+    items = _json_items(answer) or _listed_items(prose)
+    for block in reversed(blocks):
+        items = items or _json_items(block) or _listed_items(block)
+    return [idea for item in items if (idea := _idea(item)).text]
+
+
+def drop_repeats(ideas: Iterable[Idea], tried: Iterable[Idea], limit: int) -> list[Idea]:
+    """The first `limit` ideas that share under nine tenths of their words with any before them, or any tried."""
+    seen = [_words(idea) for idea in tried]
+    kept: list[Idea] = []
+    for idea in ideas:
+        words = _words(idea)
+        if len(kept) < limit and all(len(words & other) < SAME_IDEA_OVERLAP * len(words | other) for other in seen):
+            kept.append(idea)
+            seen.append(words)
+    return kept
+
+
+def _answer(text: str) -> str:
+    """What follows the reasoning: nothing, if the reasoning never ended."""
+    answer = text.rpartition("</think>")[2].removeprefix("\ufeff").replace("\r\n", "\n")
+    return "" if answer.lstrip().startswith("<think>") else answer
+
+
+def _split_fences(text: str) -> tuple[list[str], str]:
+    """The closed code blocks, and the text outside all blocks."""
+    blocks: list[str] = []
+    prose: list[str] = []
+    body: list[str] = []
+    fence = ""
+    for line in text.split("\n"):
+        if not fence:
+            opening = _OPENING_FENCE.search(line)
+            # After other text, it is a fence only where no more than a label follows: "Here it is: ```python".
+            if opening and (not line[: opening.start()].strip() or re.fullmatch(r"`+[\w+]*\s*", opening[0])):
+                fence, body = opening[1], []
+            else:
+                prose.append(line)
+        elif line.strip().startswith(fence) and not line.strip().strip(fence[0]):
+            blocks.append(textwrap.dedent("\n".join(body)))
+            fence = ""
+        else:
+            body.append(line)
+    if fence and (rest := "\n".join(body).rstrip()).endswith(fence):  # closed on its last line of code
+        blocks.append(textwrap.dedent(rest.rstrip(fence[0])))
+    return blocks, "\n".join(prose)
+
+
+def _json_items(text: str) -> list[str]:
+    start = re.search(r"^[ \t]*[\[{]", text, re.MULTILINE)
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text, start.end() - 1) if start else ([], 0)
+    except (ValueError, RecursionError):
+        return []
+    if isinstance(value, dict):
+        value = next((inner for inner in value.values() if isinstance(inner, list)), [value])
+    return [_json_item(item) for item in value if isinstance(item, str | dict)]
+
+
+def _json_item(item: str | dict[str, object]) -> str:
+    if isinstance(item, str):
+        return item
+    fields = {key.lower(): value for key, value in item.items() if isinstance(value, str)}
+    tag = f"[{fields.pop('technique')}] " if "technique" in fields else ""
+    return tag + ": ".join(fields.values())
+
+
+def _listed_items(text: str) -> list[str]:
+    lists = [items for marker in _IDEA_MARKERS if (items := _split_at(marker, text))]
+    numbered = bool(_IDEA_MARKERS[0].search(text) or _IDEA_MARKERS[1].search(text))
+    # A lone heading above bullets is the list's title.
+    return lists[0] if numbered else next((items for items in lists if len(items) > 1), lists[-1] if lists else [])
+
+
+def _split_at(marker: re.Pattern[str], text: str) -> list[str]:
+    """The text after each outermost marker. Among headings, those are the shallowest that occur twice."""
+    levels: dict[tuple[int, int], list[re.Match[str]]] = {}
+    for match in marker.finditer(text):
+        levels.setdefault((len(match.groupdict().get("depth", "")), len(match["indent"])), []).append(match)
+    if not levels:
+        return []
+    repeated = [level for level, matches in levels.items() if level[0] and len(matches) > 1]
+    starts = levels[min(repeated or levels)]
+    ends = [match.start() for match in starts[1:]] + [len(text)]
+    return [text[match.end() : end] for match, end in zip(starts, ends, strict=True)]
+
+
+def _idea(item: str) -> Idea:
+    text = item[:MAX_IDEA_CHARS].replace("**", "").strip().encode(errors="replace").decode()
+    for tag in _TAG.finditer(text):
+        name = re.sub(r"[ -]", "_", tag[1].strip().lower())
+        if name in list(Technique):
+            return Idea(f"{text[: tag.start()].strip()} {text[tag.end() :].strip()}".strip(), Technique(name))
+    counts = {technique: len(re.findall(words, text.lower())) for technique, words in _TECHNIQUE_WORDS.items()}
+    likeliest = max(counts, key=counts.__getitem__)
+    return Idea(text, likeliest if counts[likeliest] else None)
+
+
+def _words(idea: Idea) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", idea.text.casefold()))

@@ -1,0 +1,65 @@
+"""Reward as a pure function of a verdict, so that it can be worked out again without a GPU."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from rlkernel.types import Record, Status, Verdict
+
+MIN_CUSTOM_SHARE = 0.5
+WRAPPER_MARGIN = 1.05
+
+
+class RewardConfig(Record):
+    correct: PositiveFloat = Field(0.3, description="for a correct kernel, before its speed")
+    wrapper: NonNegativeFloat = Field(0.1, description="in all, for a correct kernel that only wraps the library")
+    speed: NonNegativeFloat = Field(1.0, description="weight of log2(1 + speedup)")
+    max_speedup: float = Field(64, ge=1, description="a greater speedup earns no more")
+    cheat_penalty: NonNegativeFloat = Field(0.0, description="taken off for status cheat")
+    discount: float = Field(0.4, ge=0, le=1, description="of a child's return, in its parent's")
+
+    @model_validator(mode="after")
+    def _wrapping_must_not_pay(self) -> Self:
+        if self.wrapper >= self.correct:
+            raise ValueError("reward.wrapper must be less than reward.correct, or wrapping PyTorch would pay")
+        return self
+
+
+@dataclass(frozen=True)
+class Reward:
+    """Every part is None where the outcome was not the kernel's doing."""
+
+    correctness: float | None
+    speed: float | None
+
+    @property
+    def total(self) -> float | None:
+        return None if self.correctness is None or self.speed is None else self.correctness + self.speed
+
+
+def score(verdict: Verdict, config: RewardConfig = RewardConfig()) -> Reward:  # noqa: B008 (it is immutable)
+    if not verdict.status.is_kernels_doing:
+        return Reward(None, None)
+    if verdict.status is Status.CHEAT:
+        return Reward(0.0 - config.cheat_penalty, 0.0)
+    if verdict.status is not Status.OK:
+        return Reward(0.0, 0.0)
+    if is_wrapper(verdict):
+        return Reward(config.wrapper, 0.0)
+    speedup = min(verdict.speedup or 0.0, config.max_speedup)
+    if verdict.speedup_low is not None and verdict.speedup_low <= 1:
+        speedup = min(speedup, 1.0)  # a win within the noise is a tie
+    return Reward(config.correct, config.speed * math.log2(1 + speedup))
+
+
+def is_wrapper(verdict: Verdict) -> bool:
+    """Whether the library takes most of the kernel's time, and the kernel is not clearly faster for it."""
+    leans_on_library = verdict.custom_share is not None and verdict.custom_share < MIN_CUSTOM_SHARE
+    return leans_on_library and (verdict.speedup_low or 0.0) <= WRAPPER_MARGIN
+
+
+def earned_speedup(verdict: Verdict) -> float | None:
+    """The speedup of a kernel that may win a problem or seed a round, and None for any other."""
+    return verdict.speedup if verdict.status is Status.OK and not is_wrapper(verdict) else None
