@@ -1,0 +1,2 @@
+name: bundled
+ids: [headline]

@@ -1,0 +1,7 @@
+"""Where problems come from. They are untrusted, so nothing here executes one."""
+
+from rlkernel.problems.config import ProblemsConfig
+from rlkernel.problems.files import read_source
+from rlkernel.problems.load import load_problems
+
+__all__ = ["ProblemsConfig", "load_problems", "read_source"]

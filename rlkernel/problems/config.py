@@ -1,0 +1,65 @@
+"""Which problems a run works on."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+
+from rlkernel.types import Record
+
+_KEYS_OF_SOURCE = {
+    "bundled": set(),
+    "folder": {"path"},
+    "kernelbench": {"path", "level", "revision"},
+    "hub": {"path", "revision", "subset", "split", "column", "id_column"},
+}
+
+
+def _words(value: Any) -> list[str] | None:
+    """Takes one value, a list, or text with commas."""
+    if value is None:
+        return None
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    words = [word for item in items if (word := str(item).strip())]
+    if not words:
+        raise ValueError("names nothing")
+    return words
+
+
+def _levels(value: Any) -> list[int] | None:
+    levels: set[int] = set()
+    for word in _words(value) or []:
+        match = re.fullmatch(r"([1-4])(?:-([1-4]))?", word)
+        if not match or (match[2] or match[1]) < match[1]:
+            raise ValueError("expected levels from 1 to 4, such as 2, [1,3] or 1-3")
+        levels.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(levels) or None
+
+
+class ProblemsConfig(Record):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: Literal["bundled", "folder", "kernelbench", "hub"] = "bundled"
+    path: str | None = Field(None, description="a folder, a local copy of KernelBench, or a data set")
+    ids: Annotated[list[str] | None, BeforeValidator(_words)] = Field(
+        None, description="names, numbers and ranges, such as [softmax,matmul] or [1,19-25,L2/7]; default all"
+    )
+    limit: PositiveInt | None = Field(None, description="keep only the first so many")
+    level: Annotated[list[int] | None, BeforeValidator(_levels)] = Field(
+        None, description="of KernelBench, such as 2, [1,3] or 1-3; default 1"
+    )
+    revision: str | None = Field(None, description="a commit on the Hub; KernelBench has a pinned default")
+    subset: str | None = Field(None, description="the data set's configuration")
+    split: str | None = Field(None, description="of the data set; default all")
+    column: str | None = Field(None, description="holds each problem's source; default problem, else code")
+    id_column: str | None = Field(None, description="names each problem; default id, problem_id, name, else the row")
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        given = self.model_dump(exclude_none=True, exclude={"name", "ids", "limit"})
+        for key in given.keys() - _KEYS_OF_SOURCE[self.name]:
+            sources = " or ".join(f"problems={name}" for name, keys in _KEYS_OF_SOURCE.items() if key in keys)
+            raise ValueError(f"problems.{key} needs {sources}")
+        if self.name in ("folder", "hub") and not self.path:
+            raise ValueError(f"problems={self.name} needs problems.path")
+        return self
