@@ -1,0 +1,128 @@
+"""`rlkernel grade`: one kernel, a folder of them, or a list of pairs."""
+
+import asyncio
+import json
+import re
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rlkernel.errors import UsageError
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.connect import open_grader
+from rlkernel.grading.pairs import Pair, listed_pairs, matched_pairs
+from rlkernel.grading.results import ResultsFile, Summary, grade_pairs, summarise, unfinished
+from rlkernel.problems import read_source
+from rlkernel.types import Backend, Record, Rules, Verdict
+
+UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+
+
+class Config(Record):
+    problem: UserPath | None = Field(None, description="a KernelBench file, or a folder matched to kernels by name")
+    kernel: UserPath | None = Field(None, description="a file that defines ModelNew, or a folder of them")
+    pairs: UserPath | None = Field(None, description='lines of {"problem": PATH, "kernel": PATH}, instead of those')
+    out: UserPath | None = Field(None, description="results of many kernels are appended here; the same line resumes")
+    backend: Backend = Field(Rules().backend, description="cuda, triton or cpp")
+    output: Literal["text", "json"] = Field("text", description="json: the verdict, or with out= the summary")
+    fresh: bool = Field(False, description="true: measure each of several identical candidates")
+    grader: GraderConfig = GraderConfig()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if [self.problem is None, self.kernel is None] != [self.pairs is not None] * 2:
+            raise ValueError("give both problem= and kernel=, or else pairs=")
+        return self
+
+
+def run(config: Config) -> None:
+    pairs = _find_pairs(config)
+    if config.out is not None:
+        with ResultsFile(config.out) as results:
+            summary = asyncio.run(_grade_many(config, pairs, results))
+        print(json.dumps(asdict(summary)) if config.output == "json" else _describe_summary(summary, config.out))
+    elif config.kernel is None or config.kernel.is_dir():
+        raise UsageError("grading many kernels needs out=RESULTS.jsonl")
+    else:
+        verdict = asyncio.run(_grade_one(config, pairs[0]))
+        print(json.dumps(verdict.model_dump(mode="json")) if config.output == "json" else _describe(verdict))
+
+
+def _find_pairs(config: Config) -> list[Pair]:
+    rules = config.grader.rules(config.backend)
+    if config.pairs is not None:
+        return listed_pairs(config.pairs, rules, read_source)
+    assert config.problem is not None and config.kernel is not None
+    return matched_pairs(config.problem, config.kernel, rules, read_source)
+
+
+async def _grade_one(config: Config, pair: Pair) -> Verdict:
+    async with open_grader(config.grader) as grader:
+        return await grader.grade(pair.problem, pair.kernel, pair.rules, fresh=config.fresh)
+
+
+async def _grade_many(config: Config, pairs: list[Pair], results: ResultsFile) -> Summary:
+    left = unfinished(pairs, results, fresh=config.fresh)
+    earlier = [results.finished(pair.key)[pair.id] for pair in pairs if pair.id in results.finished(pair.key)]
+    graded: list[Verdict] = []
+
+    def record(pair: Pair, verdict: Verdict) -> None:
+        results.append(pair, verdict)
+        graded.append(verdict)
+        speedup = "" if verdict.speedup is None else f"{verdict.speedup:.2f}x"
+        progress = f"[{len(earlier) + len(graded)}/{len(pairs)}]"
+        print(printable(f"{progress} {verdict.status:<13} {speedup:>7}  {pair.id}"), file=sys.stderr)
+
+    started = time.monotonic()
+    if left:
+        async with open_grader(config.grader) as grader:
+            await grade_pairs(grader, left, record, fresh=config.fresh)
+    return summarise(earlier, graded, time.monotonic() - started)
+
+
+def _describe(verdict: Verdict) -> str:
+    v = verdict
+    rows = {"status": v.status.value}
+    if v.speedup is not None:
+        rows["speedup"] = f"{v.speedup:.2f}x"
+        if v.speedup_low is not None and v.speedup_high is not None:
+            rows["speedup"] += f" (95% interval {v.speedup_low:.2f} to {v.speedup_high:.2f})"
+    if v.kernel_ms is not None and v.baseline_ms is not None:
+        rows["time"] = f"{v.kernel_ms:.4g} ms, against {v.baseline_ms:.4g} ms for the baseline"
+    if v.error is not None and v.error_bound is not None:
+        rows["error"] = f"{v.error:.2g} (bound {v.error_bound:.2g})"
+    if v.official_correct is not None:
+        rows["KernelBench"] = "its check passes" if v.official_correct else "its check fails"
+    if v.custom_share is not None:
+        rows["own code"] = f"{v.custom_share:.0%} of the time"
+    if v.hardware is not None:
+        rows["graded on"] = ", ".join(filter(None, [v.hardware, v.backend, v.precision, v.baseline]))
+    return printable(f"{_table(rows)}\n\n{v.feedback}".rstrip())
+
+
+def _describe_summary(summary: Summary, out: Path) -> str:
+    rows = {
+        "pairs": f"{summary.pairs}, of which {summary.pairs - summary.graded} were finished before",
+        "statuses": ", ".join(f"{count} {status}" for status, count in summary.statuses.items()),
+    }
+    if summary.fast_build_share is not None:
+        rows["fast path"] = f"{summary.fast_build_share:.1%} of the kernels that built"
+    if summary.kernels_per_hour is not None:
+        rows["rate"] = f"{summary.kernels_per_hour:,.0f} kernels an hour, over {summary.wall_seconds:.1f} s"
+    if summary.stage_seconds:
+        means = (f"{stage} {seconds / summary.graded:.2f} s" for stage, seconds in summary.stage_seconds.items())
+        rows["per kernel"] = ", ".join(means)
+    return printable(_table(rows | {"results": str(out)}))
+
+
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{label:<13}{value}" for label, value in rows.items())
+
+
+def printable(text: str) -> str:
+    """Feedback quotes what a kernel printed, which must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

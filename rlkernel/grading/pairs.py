@@ -1,0 +1,111 @@
+"""Finds the problem and kernel pairs that a user means: in a JSON Lines file, or in folders."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from pydantic import ConfigDict, ValidationError
+
+from rlkernel.errors import UsageError
+from rlkernel.grading.config import GRADER_VERSION
+from rlkernel.grading.requests import RuleOverrides, check_size, explain
+from rlkernel.types import Rules, content_hash
+
+ReadSource = Callable[[Path], str]
+
+
+@dataclass(frozen=True)
+class Pair:
+    id: str
+    problem_path: Path
+    kernel_path: Path
+    problem: str
+    kernel: str
+    rules: Rules
+
+    def __post_init__(self) -> None:
+        check_size(str(self.problem_path), self.problem)
+        check_size(str(self.kernel_path), self.kernel)
+
+    @cached_property
+    def key(self) -> str:
+        """Names all that decides the verdict, and so changes with an edit but not with a move."""
+        parts = [content_hash(self.problem), content_hash(self.kernel), self.rules.model_dump(), GRADER_VERSION]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class _Line(RuleOverrides):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    problem: Path
+    kernel: Path
+    id: str | None = None
+
+
+def listed_pairs(listing: Path, rules: Rules, read: ReadSource) -> list[Pair]:
+    """One for each line of `listing`, whose paths are relative to it and whose rules override `rules`."""
+    read = cache(read)
+    pairs = []
+    for number, text in enumerate(read(listing).split("\n"), start=1):
+        if not text.strip():
+            continue
+        try:
+            line = _Line.model_validate_json(text)
+            problem, kernel = (listing.parent / path.expanduser() for path in (line.problem, line.kernel))
+            name = line.id or str(line.kernel)
+            pairs.append(Pair(name, problem, kernel, read(problem), read(kernel), line.over(rules)))
+        except ValidationError as error:
+            raise UsageError(f"{listing}, line {number}: {explain(error)}") from error
+        except (UsageError, OSError) as error:
+            raise UsageError(f"{listing}, line {number}: {error}") from error
+    if not pairs:
+        raise UsageError(f"{listing} lists no pairs")
+    return pairs
+
+
+def matched_pairs(problems: Path, kernels: Path, rules: Rules, read: ReadSource) -> list[Pair]:
+    """Each kernel with its problem. Either path is a file or a folder.
+
+    In a folder of problems, `NAME.py` is the problem of a kernel called `NAME.py`, or of any in a folder `NAME/`.
+    """
+    read = cache(read)
+    by_name: dict[str, list[Path]] = {}
+    for path in _python_files(problems):
+        by_name.setdefault(path.stem.casefold(), []).append(path)
+    pairs = []
+    for kernel in _python_files(kernels):
+        problem = _problem_of(kernel, by_name) if problems.is_dir() else problems
+        if kernels.is_dir() and problem.samefile(kernel):
+            continue
+        name = kernel.relative_to(kernels if kernels.is_dir() else kernels.parent).as_posix()
+        pairs.append(Pair(name, problem, kernel, read(problem), read(kernel), rules))
+    if not pairs:
+        raise UsageError(f"{kernels} holds only problems, and no kernels")
+    return pairs
+
+
+def _problem_of(kernel: Path, by_name: dict[str, list[Path]]) -> Path:
+    found = by_name.get(kernel.stem.casefold()) or by_name.get(kernel.absolute().parent.name.casefold())
+    if not found:
+        raise UsageError(f"no problem is named like {kernel}, or like its folder")
+    if len(found) > 1:
+        raise UsageError(f"{kernel} could belong to {found[0]} or {found[1]}; list the pairs with pairs=FILE.jsonl")
+    return found[0]
+
+
+def _python_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = [
+        file
+        for file in sorted(path.rglob("*.[pP][yY]"))
+        if file.is_file() and not any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
+    ]
+    if not files:
+        raise UsageError(f"{path} holds no .py files")
+    return files
