@@ -15,6 +15,7 @@ from rlkernel.errors import UsageError
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.pairs import Pair, listed_pairs, matched_pairs
+from rlkernel.grading.requests import to_json
 from rlkernel.grading.results import ResultsFile, Summary, grade_pairs, summarise, unfinished
 from rlkernel.problems import read_source
 from rlkernel.types import Backend, Record, Rules, Verdict
@@ -49,7 +50,7 @@ def run(config: Config) -> None:
         raise UsageError("grading many kernels needs out=RESULTS.jsonl")
     else:
         verdict = asyncio.run(_grade_one(config, pairs[0]))
-        print(json.dumps(verdict.model_dump(mode="json")) if config.output == "json" else _describe(verdict))
+        print(to_json(verdict.model_dump()).decode() if config.output == "json" else _describe(verdict))
 
 
 def _find_pairs(config: Config) -> list[Pair]:

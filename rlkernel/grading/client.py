@@ -17,17 +17,16 @@ from pydantic import ValidationError
 from yarl import URL
 
 from rlkernel.errors import MachineError, UsageError
-from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.fanout import gather
-from rlkernel.grading.requests import Health, check_size, read_token
+from rlkernel.grading.requests import TOKEN_ENV, Health, RuleOverrides, check_size, read_token
 from rlkernel.types import Record, Rules, Verdict, Vetting
 
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 512  # under the usual limit of 1,024 open files
-TOKEN_ENV = GraderConfig.model_fields["token_env"].default
 PATIENCE_S = 30.0
 
+AnyRules = Rules | RuleOverrides | None
 Answer = TypeVar("Answer", bound=Record)
 Result = TypeVar("Result")
 
@@ -58,22 +57,25 @@ class AsyncClient:
 
     async def health(self) -> Health:
         """Tries once. It also proves the token."""
-        return await self._send("v1/health", None, Health)
+        health = await self._send("health", None, Health)
+        if health.needs_token and not read_token(self._token_env):
+            raise self._refusal(HTTPStatus.UNAUTHORIZED, "", b"")
+        return health
 
-    async def vet(self, problem: str, rules: Rules | None = None) -> Vetting:
+    async def vet(self, problem: str, rules: AnyRules = None) -> Vetting:
         check_size("the problem", problem)
         return await self._post("v1/vet", {"problem": problem}, rules, Vetting)
 
-    async def grade(self, problem: str, kernel: str, rules: Rules | None = None, *, fresh: bool = False) -> Verdict:
+    async def grade(self, problem: str, kernel: str, rules: AnyRules = None, *, fresh: bool = False) -> Verdict:
         check_size("the problem", problem)
         check_size("the kernel", kernel)
         return await self._post("v1/grade", {"problem": problem, "kernel": kernel, "fresh": fresh}, rules, Verdict)
 
-    async def grade_many(self, pairs: Iterable[tuple[str, str]], rules: Rules | None = None) -> list[Verdict]:
+    async def grade_many(self, pairs: Iterable[tuple[str, str]], rules: AnyRules = None) -> list[Verdict]:
         """Grades (problem, kernel) pairs at once, and answers in their order."""
         return await gather(self.grade(problem, kernel, rules) for problem, kernel in pairs)
 
-    async def _post(self, path: str, fields: dict[str, Any], rules: Rules | None, answer: type[Answer]) -> Answer:
+    async def _post(self, path: str, fields: dict[str, Any], rules: AnyRules, answer: type[Answer]) -> Answer:
         body = fields | (rules.model_dump() if rules else {})
         async with self._connections:
             waited_s = 0.0
@@ -152,13 +154,13 @@ class Client:
     def health(self) -> Health:
         return run_blocking(self._client().health())
 
-    def vet(self, problem: str, rules: Rules | None = None) -> Vetting:
+    def vet(self, problem: str, rules: AnyRules = None) -> Vetting:
         return run_blocking(self._client().vet(problem, rules))
 
-    def grade(self, problem: str, kernel: str, rules: Rules | None = None, *, fresh: bool = False) -> Verdict:
+    def grade(self, problem: str, kernel: str, rules: AnyRules = None, *, fresh: bool = False) -> Verdict:
         return run_blocking(self._client().grade(problem, kernel, rules, fresh=fresh))
 
-    def grade_many(self, pairs: Iterable[tuple[str, str]], rules: Rules | None = None) -> list[Verdict]:
+    def grade_many(self, pairs: Iterable[tuple[str, str]], rules: AnyRules = None) -> list[Verdict]:
         return run_blocking(self._client().grade_many(pairs, rules))
 
 

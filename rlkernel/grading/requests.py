@@ -1,13 +1,20 @@
 """What may be asked of a grader, over HTTP or in a file, and how a bad request is explained."""
 
+import json
+import math
 import os
 import re
+from typing import Any
 
 from pydantic import ValidationError
 
 from rlkernel.errors import UsageError
-from rlkernel.grading.config import MAX_SOURCE_BYTES
+from rlkernel.grading.config import MAX_SOURCE_BYTES, GraderConfig
 from rlkernel.types import Backend, Baseline, Precision, Record, Rules
+
+DEFAULT_PORT = 8400
+DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
+TOKEN_ENV: str = GraderConfig.model_fields["token_env"].default
 
 
 class RuleOverrides(Record):
@@ -36,8 +43,15 @@ class Health(Record):
     status: str = "ok"
     grader_version: str
     rules: Rules  # for a request that states none
+    needs_token: bool
     queued: int  # requests accepted and not yet answered
     max_queue: int
+
+
+def to_json(fields: dict[str, Any]) -> bytes:
+    """One line that any parser takes: an infinite error becomes null, and a lone surrogate a question mark."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    return json.dumps(json.loads(json.dumps(finite, ensure_ascii=False).encode(errors="replace"))).encode()
 
 
 def read_token(variable: str) -> str | None:

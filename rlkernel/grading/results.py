@@ -12,6 +12,7 @@ from typing import Self
 from rlkernel.errors import UsageError
 from rlkernel.grading.fanout import gather
 from rlkernel.grading.pairs import Pair
+from rlkernel.grading.requests import to_json
 from rlkernel.types import Grader, Status, Verdict
 
 RESULTS_VERSION = 1
@@ -57,7 +58,7 @@ class ResultsFile:
             "libraries": pair.rules.libraries,
             "require_kernel": pair.rules.require_kernel,
         }
-        self._file.write(json.dumps(line).encode() + b"\n")
+        self._file.write(to_json(line) + b"\n")
         self._file.flush()
         self._remember(pair.key, pair.id, verdict)
 

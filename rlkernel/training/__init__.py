@@ -1,0 +1,1 @@
+"""Trains a policy, and rewards the completions of other trainers."""

@@ -1,0 +1,124 @@
+"""Reward functions for TRL and verl, which ask a running `rlkernel serve`.
+
+A row may state its own rules (`backend`, `precision` and so on): as columns for TRL, in `extra_info` for verl.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from rlkernel.errors import UsageError
+from rlkernel.grading.client import AsyncClient, run_blocking
+from rlkernel.grading.fanout import gather
+from rlkernel.grading.requests import DEFAULT_URL, TOKEN_ENV, RuleOverrides, check_size, explain
+from rlkernel.search.replies import extract_kernel
+from rlkernel.search.rewards import RewardConfig, earned_speedup, score
+from rlkernel.types import Rules, Status, Verdict
+
+URL_ENV = "RLKERNEL_URL"
+
+Row = Mapping[str, Any]
+Completion = str | Sequence[Row]
+
+
+@dataclass(frozen=True)
+class KernelReward:
+    """For `GRPOTrainer(reward_funcs=...)`. The dataset needs a `problem` column with each problem's source.
+
+    The reward is None, which gives no advantage, where the problem or the machine failed.
+    """
+
+    url: str | None = None  # default: $RLKERNEL_URL, or else this machine's server
+    rules: Rules | None = None  # default: the server's
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    token_env: str = TOKEN_ENV
+
+    def __call__(
+        self,
+        prompts: Sequence[object],
+        completions: Sequence[Completion],
+        *,
+        problem: Sequence[str] | None = None,
+        log_metric: Callable[[str, float], None] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        if problem is None:
+            raise UsageError("the dataset needs a `problem` column that holds each problem's source")
+        rows = [{name: columns[name][i] for name in Rules.model_fields if name in columns} for i in range(len(problem))]
+        verdicts = self.verdicts(problem, map(_text, completions), rows)
+        if log_metric is not None and verdicts:
+            for status in Status:
+                log_metric(f"status/{status}", sum(verdict.status is status for verdict in verdicts) / len(verdicts))
+        return [score(verdict, self.reward).total for verdict in verdicts]
+
+    def verdicts(self, problems: Iterable[str], replies: Iterable[str], rows: Iterable[Row | None]) -> list[Verdict]:
+        """Grades the kernel in each reply, all at once."""
+        client = AsyncClient(self.url or os.environ.get(URL_ENV) or DEFAULT_URL, token_env=self.token_env)
+        work = list(zip(problems, replies, map(self._rules, rows), strict=True))
+        return run_blocking(gather(_grade_reply(client, *one) for one in work))
+
+    def _rules(self, row: Row | None) -> RuleOverrides:
+        stated = {
+            name: value for name, value in (row or {}).items() if name in Rules.model_fields and value is not None
+        }
+        try:
+            return RuleOverrides.model_validate((self.rules.model_dump() if self.rules else {}) | stated)
+        except ValidationError as error:
+            raise UsageError(f"a row of the dataset has a bad rule: {explain(error)}") from error
+
+
+def compute_score(
+    data_source: str, solution_str: str, ground_truth: str, extra_info: Row | None = None, **options: Any
+) -> dict[str, float]:
+    """For verl. `ground_truth` is the problem's source, and `options` are those of `compute_score_batch`."""
+    return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], **options)[0]
+
+
+def compute_score_batch(
+    data_sources: Iterable[str],
+    solution_strs: Iterable[str],
+    ground_truths: Iterable[str],
+    extra_infos: Iterable[Row | None],
+    *,
+    url: str | None = None,
+    token_env: str = TOKEN_ENV,
+    reward: Row | None = None,
+    **rules: Any,
+) -> list[dict[str, float]]:
+    """For verl's `batch` reward manager. `rules` apply where a row states none.
+
+    verl has no null reward, so where the problem or the machine failed, `score` is 0 and so is `graded`.
+    """
+    scorer = KernelReward(url, None, RewardConfig.model_validate(dict(reward or {})), token_env)
+    rows = [rules | {name: value for name, value in (row or {}).items() if value is not None} for row in extra_infos]
+    return [
+        {
+            "score": score(verdict, scorer.reward).total or 0.0,
+            "acc": float(verdict.status is Status.OK),
+            "speedup": earned_speedup(verdict) or 0.0,
+            "graded": float(verdict.status.is_kernels_doing),
+        }
+        for verdict in scorer.verdicts(ground_truths, solution_strs, rows)
+    ]
+
+
+async def _grade_reply(client: AsyncClient, problem: str, reply: str, rules: RuleOverrides) -> Verdict:
+    kernel = extract_kernel(reply)
+    if kernel is None:
+        return Verdict(status=Status.BAD_REPLY, feedback="The reply has no complete code block that defines ModelNew.")
+    try:
+        check_size("The kernel", kernel)
+    except UsageError as error:
+        return Verdict(status=Status.BAD_REPLY, feedback=str(error))
+    return await client.grade(problem, kernel, rules)
+
+
+def _text(completion: Completion) -> str:
+    if isinstance(completion, str):
+        return completion
+    answers = [message.get("content") or "" for message in completion if message.get("role") == "assistant"]
+    content = answers[-1] if answers else ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
