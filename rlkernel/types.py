@@ -4,9 +4,10 @@ import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Literal, Protocol, TypedDict
+from typing import Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 Backend = Literal["cuda", "triton", "cpp"]
 Precision = Literal["fp32", "relaxed", "fp16", "bf16"]
