@@ -1,0 +1,102 @@
+"""The SQLite file under a journal: its format version, its one writer, and commits that survive a crash."""
+
+import asyncio
+import fcntl
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlkernel.errors import MachineError, UsageError
+
+FORMAT_VERSION = 1
+JOURNAL_NAME = "journal.sqlite"
+LOCK_NAME = "journal.lock"
+BUSY_TIMEOUT_S = 120
+
+
+class Database:
+    """Every query is read to its end at once, so that no reader keeps the writer waiting."""
+
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection = connection
+        self._path = path
+        self._failure: MachineError | None = None
+
+    def execute(self, sql: str, *values: Any) -> list[sqlite3.Row]:
+        # SQLite may have rolled back what was not yet committed, so nothing may be built on it.
+        if self._failure:
+            raise self._failure
+        try:
+            return self._connection.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            self._failure = MachineError(f"cannot use {self._path}: {error}; mend that and run the same command again")
+            raise self._failure from error
+
+    def commit(self) -> None:
+        self.execute("COMMIT" if self._connection.in_transaction else "")
+
+    async def saved(self) -> None:
+        """Returns once all that was written is on disk. Tasks that are ready together share one commit."""
+        await asyncio.sleep(0)
+        self.commit()
+
+
+@contextmanager
+def open_database(run_dir: Path, *, write: bool, create: bool = False) -> Iterator[Database]:
+    path = run_dir / JOURNAL_NAME
+    if create:
+        run_dir.mkdir(parents=True, exist_ok=True)
+    elif not path.is_file():
+        raise UsageError(f"{run_dir} is not a run: it has no {JOURNAL_NAME}")
+    with ExitStack() as stack:
+        if write:
+            stack.enter_context(_sole_writer(run_dir))
+        try:
+            connection = stack.enter_context(closing(sqlite3.connect(path, timeout=BUSY_TIMEOUT_S)))
+            _prepare(connection, path, write=write, create=create)
+        except sqlite3.Error as error:
+            raise MachineError(f"cannot open {path}: {error}") from error
+        database = Database(connection, path)
+        yield database
+        database.commit()
+
+
+def storable(text: str) -> str:
+    """Without lone surrogates, which JSON can carry but SQLite and Parquet refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def to_json(value: object) -> str:
+    return storable(json.dumps(value, ensure_ascii=False))
+
+
+def _prepare(connection: sqlite3.Connection, path: Path, *, write: bool, create: bool) -> None:
+    connection.row_factory = sqlite3.Row
+    # A write-ahead log needs shared memory, which a network file system does not give.
+    connection.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, from a later rlkernel: upgrade to read it")
+    if version == 0 and not create:
+        raise UsageError(f"{path} holds no run yet")
+    if version == 0:
+        schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
+        connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT")
+    # A reader still opens the file for writing where it may, to roll back what a killed writer left half done.
+    connection.execute(f"PRAGMA query_only = {not write}")
+
+
+@contextmanager
+def _sole_writer(run_dir: Path) -> Iterator[None]:
+    """The kernel drops this lock when its holder dies, so none is ever stale."""
+    with (run_dir / LOCK_NAME).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{run_dir} is in use: another rlkernel is already writing to it") from None
+        except OSError as error:
+            raise MachineError(f"cannot lock {run_dir} ({error.strerror}): its file system needs flock") from error
+        yield

@@ -1,0 +1,89 @@
+"""Writes a run's rows as a folder that `datasets.load_dataset` opens."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlkernel.data.journal import Journal
+from rlkernel.data.rows import SCHEMA_VERSION, Row, read_rows
+
+DATASET_NAME = "dataset"
+ROW_GROUP_CHARS = 16_000_000
+
+_REVISION_KEY = b"rlkernel.revision"
+_MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
+_COLUMN_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), list: _MESSAGES}
+
+
+def dataset_schema() -> pa.Schema:
+    """Declared from `Row`, so that a column has its type even where every value is null."""
+    return pa.schema([(name, _column_type(field.annotation)) for name, field in Row.model_fields.items()])
+
+
+def write_dataset(journal: Journal, run_dir: Path, grading: int | None = None) -> int:
+    """Brings the dataset up to date in one step, and returns its length. A run with no rows has no dataset."""
+    path = run_dir / DATASET_NAME / "train.parquet"
+    info = journal.info()
+    revision = f"{info.id} {SCHEMA_VERSION} {journal.verdict_count()} {info.exclusions} {grading} {info.reward}"
+    if (length := _length_at(path, revision)) is not None:
+        return length
+    draft = run_dir / ".train.parquet.tmp"
+    try:
+        length = _write_parquet(read_rows(journal, grading=grading), draft, revision)
+        if length:
+            path.parent.mkdir(exist_ok=True)
+            draft.replace(path)
+        else:
+            path.unlink(missing_ok=True)
+    finally:
+        draft.unlink(missing_ok=True)
+    return length
+
+
+def _length_at(path: Path, revision: str) -> int | None:
+    """None unless the file is whole and of that revision."""
+    try:
+        metadata = pq.read_metadata(path)
+    except (OSError, pa.ArrowInvalid):
+        return None
+    return metadata.num_rows if (metadata.metadata or {}).get(_REVISION_KEY) == revision.encode() else None
+
+
+def _write_parquet(rows: Iterable[Row], path: Path, revision: str) -> int:
+    schema = dataset_schema()
+    length = 0
+    with path.open("wb") as file:
+        with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+            for group in _row_groups(rows):
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                length += len(group)
+            writer.add_key_value_metadata({_REVISION_KEY: revision})
+        file.flush()
+        os.fsync(file.fileno())
+    return length
+
+
+def _row_groups(rows: Iterable[Row]) -> Iterator[list[dict[str, Any]]]:
+    group: list[dict[str, Any]] = []
+    chars = 0
+    for row in rows:
+        group.append(vars(row) | {"stage_seconds": json.dumps(row.stage_seconds)})
+        chars += sum(len(value) for value in vars(row).values() if isinstance(value, str))
+        chars += sum(len(message["content"]) for message in (row.messages or []) + (row.idea_messages or []))
+        if chars > ROW_GROUP_CHARS:
+            yield group
+            group, chars = [], 0
+    if group:
+        yield group
+
+
+def _column_type(annotation: Any) -> pa.DataType:
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = next(member for member in get_args(annotation) if member is not NoneType)
+    return _COLUMN_TYPES.get(get_origin(annotation) or annotation, pa.string())

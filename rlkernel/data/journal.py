@@ -1,0 +1,152 @@
+"""Reads a run's journal, which is the truth about it. Safe while the run is going on."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlkernel.data.database import Database, open_database
+from rlkernel.data.records import Branch, Call, ProblemState, RunInfo, StoredVerdict
+from rlkernel.errors import UsageError
+from rlkernel.types import Attempt, Idea, Problem, Reply, Technique, Verdict, Vetting
+
+PAGE_SIZE = 256
+
+_ATTEMPTS = """
+    SELECT a.*, code, verdict FROM attempts a
+    LEFT JOIN kernels ON kernels.attempt_id = a.id LEFT JOIN verdicts ON verdicts.seq = a.verdict_seq
+"""
+
+
+@contextmanager
+def read_journal(run_dir: Path) -> Iterator["Journal"]:
+    with open_database(run_dir, write=False) as database:
+        journal = Journal(database)
+        if not journal.has_run():
+            raise UsageError(f"{run_dir} holds no run yet")
+        yield journal
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def has_run(self) -> bool:
+        return bool(self.database.execute("SELECT 1 FROM facts WHERE key = 'run'"))
+
+    def info(self) -> RunInfo:
+        return RunInfo.model_validate_json(self.database.execute("SELECT value FROM facts WHERE key = 'run'")[0][0])
+
+    def problem_ids(self) -> dict[str, str]:
+        """By hash, in the order that the problems joined the run."""
+        return {row[0]: row[1] for row in self.database.execute("SELECT hash, id FROM problems ORDER BY rowid")}
+
+    def problem(self, problem_hash: str) -> ProblemState:
+        (row,) = self.database.execute("SELECT * FROM problems WHERE hash = ?", problem_hash)
+        return ProblemState(
+            problem=Problem(row["id"], row["source"], row["origin"], row["level"]),
+            vetting=row["vetting"] and Vetting.model_validate_json(row["vetting"]),
+            rounds_done=row["rounds_done"],
+            plan=row["plan"] and [Branch.model_validate(branch) for branch in json.loads(row["plan"])],
+        )
+
+    def attempt(self, attempt_id: str) -> Attempt:
+        """`attempt_id` must exist. For one that a user typed, see `find`."""
+        return self._attempts("a.id = ?", attempt_id)[0]
+
+    def find(self, attempt_id: str) -> Attempt:
+        if found := self._attempts("a.id = ?", attempt_id):
+            return found[0]
+        raise UsageError(f"this run has no attempt {attempt_id}; `rlkernel status` lists each problem's best")
+
+    def attempts(self, problem_hash: str) -> Iterator[Attempt]:
+        """All of a problem's attempts, parents before children, read a page at a time."""
+        after = (-1, "")
+        where = f"problem_hash = ? AND (round, a.id) > (?, ?) ORDER BY round, a.id LIMIT {PAGE_SIZE}"
+        while page := self._attempts(where, problem_hash, *after):
+            yield from page
+            after = (page[-1].round, page[-1].id)
+
+    def in_rounds(self, problem_hash: str, first: int, last: int) -> list[Attempt]:
+        where = "problem_hash = ? AND round BETWEEN ? AND ? ORDER BY round, a.id"
+        return self._attempts(where, problem_hash, first, last)
+
+    def fastest(self, problem_hash: str, limit: int, last_round: int | None = None) -> list[Attempt]:
+        """The attempts that may win or seed a round, the fastest first."""
+        where = """problem_hash = ? AND earned_speedup IS NOT NULL AND excluded_by IS NULL
+                   AND round <= coalesce(?, round) ORDER BY earned_speedup DESC, a.id LIMIT ?"""
+        return self._attempts(where, problem_hash, last_round, limit)
+
+    def lineage(self, attempt: Attempt) -> list[Attempt]:
+        """From its oldest ancestor down to the attempt."""
+        line = [attempt]
+        while parent_id := line[-1].parent_id:
+            line.append(self.attempt(parent_id))
+        return line[::-1]
+
+    def ideas_tried(self, problem_hash: str, last_round: int, limit: int) -> list[Idea]:
+        """The latest first."""
+        sql = """SELECT DISTINCT idea, technique FROM attempts WHERE problem_hash = ? AND round <= ? AND kind = 'idea'
+                 ORDER BY round DESC, id DESC LIMIT ?"""
+        return [_idea(row) for row in self.database.execute(sql, problem_hash, last_round, limit)]
+
+    def best_of_each_idea(self, problem_hash: str, first: int, last: int, limit: int) -> list[Attempt]:
+        """For the latest ideas of those rounds, the fastest kernel, or else one that failed. The oldest first."""
+        sql = """SELECT id, max(coalesce(earned_speedup, -(status = 'bad_reply'))) FROM attempts
+                 WHERE problem_hash = ? AND round BETWEEN ? AND ? AND idea IS NOT NULL AND excluded_by IS NULL
+                 GROUP BY group_id ORDER BY round DESC, group_id DESC LIMIT ?"""
+        return [self.attempt(row[0]) for row in reversed(self.database.execute(sql, problem_hash, first, last, limit))]
+
+    def verdicts(self, attempt_id: str) -> list[StoredVerdict]:
+        """The oldest first."""
+        sql = "SELECT grading, graded_at, verdict FROM verdicts WHERE attempt_id = ? ORDER BY seq"
+        rows = self.database.execute(sql, attempt_id)
+        return [StoredVerdict(row[0], row[1], Verdict.model_validate_json(row[2])) for row in rows]
+
+    def verdict_count(self) -> int:
+        return self.database.execute("SELECT coalesce(max(seq), 0) FROM verdicts")[0][0]
+
+    def call(self, prompt_id: str) -> Call | None:
+        sql = """SELECT * FROM calls JOIN messages ON hash = messages_hash LEFT JOIN replies USING (prompt_id)
+                 WHERE prompt_id = ?"""
+        for row in self.database.execute(sql, prompt_id):
+            reply = row["reply"] and Reply.model_validate_json(row["reply"])
+            messages = json.loads(row["messages"])
+            return Call(messages, row["shortened"], row["state"], row["held_usd"], reply, row["seconds"])
+        return None
+
+    def committed_usd(self) -> dict[str, float]:
+        """By problem, the most that its calls can have cost."""
+        sql = "SELECT problem_hash, total(cost_usd) + total(unbilled_usd) + total(held_usd) FROM calls GROUP BY 1"
+        return {row[0]: row[1] for row in self.database.execute(sql)}
+
+    def has_results(self) -> bool:
+        """Whether anything was paid for or measured."""
+        sql = "SELECT 1 FROM calls WHERE state IN ('pending', 'answered') UNION ALL SELECT 1 FROM verdicts LIMIT 1"
+        return bool(self.database.execute(sql))
+
+    def _attempts(self, where: str, *values: Any) -> list[Attempt]:
+        return [_attempt(row) for row in self.database.execute(f"{_ATTEMPTS} WHERE {where}", *values)]
+
+
+def _idea(row: sqlite3.Row) -> Idea:
+    return Idea(row["idea"], row["technique"] and Technique(row["technique"]))
+
+
+def _attempt(row: sqlite3.Row) -> Attempt:
+    return Attempt(
+        id=row["id"],
+        problem_hash=row["problem_hash"],
+        round=row["round"],
+        kind=row["kind"],
+        group_id=row["group_id"],
+        parent_id=row["parent_id"],
+        idea=row["idea"] and _idea(row),
+        idea_prompt_id=row["idea_prompt_id"],
+        code=row["code"],
+        verdict=row["verdict"] and Verdict.model_validate_json(row["verdict"]),
+        retimed=bool(row["retimed"]),
+        excluded=row["excluded_by"] is not None,
+    )

@@ -1,0 +1,86 @@
+"""What the journal keeps beside attempts."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rlkernel.search.rewards import RewardConfig
+from rlkernel.types import Message, Problem, Record, Reply, Rules, Verdict, Vetting
+
+
+class Station(Record):
+    """What gives verdicts. Those of different stations are not comparable."""
+
+    hardware: str
+    grader_version: str
+
+    def __str__(self) -> str:
+        return f"{self.hardware} (grader version {self.grader_version})"
+
+
+class Card(Record):
+    """A card that prompts name before any grader has been seen."""
+
+    hardware: str | None = Field(None, description="declares the card, for a machine that cannot grade; or card=h100")
+    architecture: str | None = Field(None, pattern=r"^sm_\d+$", description="of the declared card, such as sm_90")
+
+
+class Regrade(Record):
+    """One that has begun and not ended."""
+
+    station: Station
+    only: Literal["all", "infra_error"]
+
+
+class RunInfo(Record):
+    id: str
+    rules: Rules
+    reward: RewardConfig
+    rounds: int
+    budget_usd: float | None = None
+    fixed: dict[str, Any] = Field({})  # by config key, the settings that a resumed run must keep
+    inputs: dict[str, Any] = Field({})  # the settings that last chose the problems, and the hashes that they chose
+    card: Card | None = None
+    station: Station | None = None
+    grading: int = 0  # how many regrades have begun
+    regrade: Regrade | None = None
+    exclusions: int = 0  # how often the set of excluded attempts has changed
+
+
+class Branch(Record):
+    """One step of a round's plan: `kernels` samples from a parent, for each of `ideas` ideas or for none."""
+
+    parent_id: str | None
+    kernels: int
+    ideas: int = 0
+
+
+@dataclass(frozen=True)
+class ProblemState:
+    problem: Problem
+    vetting: Vetting | None
+    rounds_done: int
+    plan: list[Branch] | None  # of the round in progress
+
+
+@dataclass(frozen=True)
+class StoredVerdict:
+    grading: int  # 0 as collected, then one more for each regrade
+    graded_at: float  # Unix time
+    verdict: Verdict
+
+
+CallState = Literal["sent", "pending", "failed", "answered"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A prompt as it was issued, and its reply once there is one."""
+
+    messages: list[Message]
+    shortened: int  # how many steps of the shortening rule it took
+    state: CallState
+    held_usd: float
+    reply: Reply | None
+    seconds: float | None

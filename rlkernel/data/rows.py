@@ -1,0 +1,182 @@
+"""A run as rows, one for each graded attempt. The dataset and every other view are made from these."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlkernel.data.credit import Credit, Node, assign_credit
+from rlkernel.data.journal import Journal
+from rlkernel.data.records import Call
+from rlkernel.search.rewards import RewardConfig, score
+from rlkernel.types import Attempt, AttemptKind, Message, Problem, Rules, Technique, Verdict
+
+SCHEMA_VERSION = 1
+_MAX_TOKENS = 2**63 - 1
+
+
+class Row(Verdict):
+    """docs/dataset.md says what each column means."""
+
+    id: str
+    parent_id: str | None
+    group_id: str
+    problem_id: str
+    problem_hash: str
+    problem_origin: str
+    level: int | None
+    problem: str
+    round: int
+    kind: AttemptKind
+    idea: str | None
+    technique: Technique | None
+    code: str | None
+    libraries: bool
+    retimed: bool
+    grading: int
+    graded_at: float
+
+    reward: float | None
+    reward_correctness: float | None
+    reward_speed: float | None
+    gain: float | None
+    advantage: float | None
+    discounted_return: float | None
+    idea_credit: float | None
+    idea_advantage: float | None
+
+    messages: list[Message] | None = None
+    shortened: int | None = None
+    reasoning: str | None = None
+    reply: str | None = None
+    finish: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    replayed: bool = False
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cost_usd: float | None = None
+    reply_seconds: float | None = None
+
+    idea_prompt_id: str | None = None
+    idea_messages: list[Message] | None = None
+    idea_reasoning: str | None = None
+    idea_reply: str | None = None
+    idea_provider: str | None = None
+    idea_model: str | None = None
+    idea_prompt_tokens: int | None = None
+    idea_completion_tokens: int | None = None
+    idea_cost_usd: float | None = None
+
+    schema_version: int = SCHEMA_VERSION
+
+
+@dataclass(frozen=True)
+class _Graded:
+    attempt: Attempt
+    verdict: Verdict
+    grading: int
+    graded_at: float
+    retimed: bool
+
+
+def read_rows(journal: Journal, *, reward: RewardConfig | None = None, grading: int | None = None) -> Iterator[Row]:
+    """Streams the rows, problem by problem, parents before children. Excluded attempts are left out.
+
+    `reward` defaults to the run's. `grading` takes the verdicts as they stood after that many regrades;
+    the default is the newest.
+    """
+    for problem_hash in journal.problem_ids():
+        yield from problem_rows(journal, problem_hash, reward=reward, grading=grading)
+
+
+def problem_rows(
+    journal: Journal, problem_hash: str, *, reward: RewardConfig | None = None, grading: int | None = None
+) -> Iterator[Row]:
+    """`read_rows` for one problem."""
+    info = journal.info()
+    reward = reward or info.reward
+    problem = journal.problem(problem_hash).problem
+    # Two passes, so that only a few numbers for each attempt are held in memory.
+    nodes = [_node(graded, reward) for graded in _graded(journal, problem_hash, grading)]
+    credits = assign_credit(nodes, reward.discount)
+    for graded in _graded(journal, problem_hash, grading):
+        if credit := credits.get(graded.attempt.id):  # else it was graded between the passes
+            yield _row(journal, info.rules, problem, graded, credit, reward)
+
+
+def _graded(journal: Journal, problem_hash: str, grading: int | None) -> Iterator[_Graded]:
+    for attempt in journal.attempts(problem_hash):
+        if attempt.verdict and not attempt.excluded:
+            history = journal.verdicts(attempt.id)
+            known = [entry for entry in history if grading is None or entry.grading <= grading]
+            if known:
+                retimed = len(known) > 1 and known[-2].grading == known[-1].grading
+                yield _Graded(attempt, known[-1].verdict, known[-1].grading, known[-1].graded_at, retimed)
+
+
+def _node(graded: _Graded, reward: RewardConfig) -> Node:
+    attempt = graded.attempt
+    total = score(graded.verdict, reward).total
+    return Node(attempt.id, attempt.parent_id, attempt.group_id, attempt.idea_prompt_id, total)
+
+
+def _row(
+    journal: Journal, rules: Rules, problem: Problem, graded: _Graded, credit: Credit, config: RewardConfig
+) -> Row:
+    attempt, reward = graded.attempt, score(graded.verdict, config)
+    ideas_call = journal.call(attempt.idea_prompt_id) if attempt.idea_prompt_id else None
+    return Row(
+        **vars(graded.verdict),
+        **_call_columns(journal.call(attempt.id)),
+        **_idea_columns(ideas_call, credit.idea_share),
+        id=attempt.id,
+        parent_id=attempt.parent_id,
+        group_id=attempt.group_id,
+        problem_id=problem.id,
+        problem_hash=attempt.problem_hash,
+        problem_origin=problem.origin,
+        level=problem.level,
+        problem=problem.source,
+        round=attempt.round,
+        kind=attempt.kind,
+        idea=attempt.idea.text if attempt.idea else None,
+        technique=attempt.idea.technique if attempt.idea else None,
+        idea_prompt_id=attempt.idea_prompt_id,
+        code=attempt.code,
+        libraries=rules.libraries,
+        retimed=graded.retimed,
+        grading=graded.grading,
+        graded_at=graded.graded_at,
+        reward=reward.total,
+        reward_correctness=reward.correctness,
+        reward_speed=reward.speed,
+        gain=credit.gain,
+        advantage=credit.advantage,
+        discounted_return=credit.discounted_return,
+        idea_credit=credit.idea_credit,
+        idea_advantage=credit.idea_advantage,
+    )
+
+
+def _call_columns(call: Call | None) -> dict[str, Any]:
+    if call is None:
+        return {}
+    columns = {"messages": call.messages, "shortened": call.shortened, "reply_seconds": call.seconds}
+    if reply := call.reply:
+        columns |= reply.model_dump(exclude={"text"})
+        columns["reply"] = reply.text
+        columns["prompt_tokens"] = _tokens(reply.prompt_tokens)
+        columns["completion_tokens"] = _tokens(reply.completion_tokens)
+    return columns
+
+
+def _idea_columns(call: Call | None, share: float | None) -> dict[str, Any]:
+    columns = {f"idea_{name}": value for name, value in _call_columns(call).items()}
+    if share and columns.get("idea_cost_usd"):
+        columns["idea_cost_usd"] *= share
+    return {name: value for name, value in columns.items() if name in Row.model_fields}
+
+
+def _tokens(count: int | None) -> int | None:
+    """A server can report a count that no column holds."""
+    return count if count is not None and 0 <= count <= _MAX_TOKENS else None

@@ -1,0 +1,98 @@
+"""How far a run has come, for `status`, live progress and wandb."""
+
+from collections import Counter, defaultdict
+
+from rlkernel.data.journal import Journal
+from rlkernel.data.records import RunInfo
+from rlkernel.types import Record, Status, Vetting
+
+
+class Best(Record):
+    id: str
+    round: int
+    speedup: float | None
+    kernel_ms: float | None
+    baseline_ms: float | None
+    idea: str | None
+
+
+class ProblemSummary(Record):
+    id: str
+    hash: str
+    rounds_done: int
+    attempts: int
+    ok: int
+    cost_usd: float
+    best: Best | None
+    fault: str | None  # why it is a `bad_problem`
+    note: str  # why it last stopped
+
+
+class Summary(Record):
+    run: RunInfo
+    attempts: int  # graded and not excluded: the rows of the dataset
+    statuses: dict[Status, int]
+    excluded: int
+    ungraded: int
+    pending_replies: int
+    replayed: bool  # the latest reply was recorded earlier, not sampled for this run
+    cost_usd: float
+    unpriced_replies: int
+    held_usd: float  # the most that calls in flight or pending can cost
+    unbilled_usd: float  # the most that lost calls, and those with no reported cost, may have cost
+    problems: list[ProblemSummary]
+
+
+def summarize(journal: Journal) -> Summary:
+    query = journal.database.execute
+    counts: defaultdict[str, Counter[Status]] = defaultdict(Counter)
+    sql = """SELECT problem_hash, status, count(*) FROM attempts NOT INDEXED
+             WHERE status IS NOT NULL AND excluded_by IS NULL GROUP BY 1, 2"""
+    for problem_hash, status, count in query(sql):
+        counts[problem_hash][Status(status)] = count
+    statuses = sum(counts.values(), Counter[Status]())
+    costs = {row[0]: row[1] for row in query("SELECT problem_hash, total(cost_usd) FROM calls GROUP BY 1")}
+    (calls,) = query(
+        """SELECT total(state = 'pending') AS pending_replies, total(held_usd) AS held_usd,
+               total(state = 'answered' AND cost_usd IS NULL) AS unpriced_replies, total(unbilled_usd) AS unbilled_usd
+           FROM calls"""
+    )
+    (waiting,) = query(
+        """SELECT count(excluded_by) AS excluded,
+               total(coalesce(status, excluded_by) IS NULL AND id IN (SELECT attempt_id FROM kernels)) AS ungraded
+           FROM attempts WHERE status IS NULL OR excluded_by IS NOT NULL"""
+    )
+    latest = query("SELECT json_extract(reply, '$.replayed') FROM replies ORDER BY rowid DESC LIMIT 1")
+    problems = [
+        ProblemSummary(
+            id=problem_id,
+            hash=problem_hash,
+            rounds_done=rounds_done,
+            attempts=counts[problem_hash].total(),
+            ok=counts[problem_hash][Status.OK],
+            cost_usd=costs.get(problem_hash, 0.0),
+            best=_best(journal, problem_hash),
+            fault=vetting and Vetting.model_validate_json(vetting).fault,
+            note=note,
+        )
+        for problem_id, problem_hash, rounds_done, vetting, note in query(
+            "SELECT id, hash, rounds_done, vetting, note FROM problems ORDER BY rowid"
+        )
+    ]
+    return Summary(
+        run=journal.info(),
+        attempts=statuses.total(),
+        statuses=dict(statuses.most_common()),
+        replayed=bool(latest and latest[0][0]),
+        cost_usd=sum(costs.values()),
+        problems=problems,
+        **dict(calls),
+        **dict(waiting),
+    )
+
+
+def _best(journal: Journal, problem_hash: str) -> Best | None:
+    for attempt in journal.fastest(problem_hash, 1):
+        times = attempt.verdict.model_dump(include=set(Best.model_fields)) if attempt.verdict else {}
+        return Best(id=attempt.id, round=attempt.round, idea=attempt.idea.text if attempt.idea else None, **times)
+    return None
