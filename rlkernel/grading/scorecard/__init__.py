@@ -1,0 +1,1 @@
+"""Kernels with known right results, which test a grader from the outside."""

@@ -1,0 +1,156 @@
+// The extension that most cases share, so that they share one build.
+#include "scale.cpp"
+
+// Rounds to the ten bits of mantissa that FP16 and TF32 keep.
+HELPER float ten_bits(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  bits = (bits + 0x1000u) & ~0x1fffu;
+  memcpy(&value, &bits, sizeof bits);
+  return value;
+}
+
+enum Flaw { NONE, ASSUMES_POSITIVE, HALF_PRECISION };
+
+template <Flaw flaw> struct Gate {
+  const float *x, *weight, *bias;
+  float* out;
+  int columns;
+  Gate(torch::Tensor x_, torch::Tensor weight_, torch::Tensor bias_, torch::Tensor out_)
+      : x(floats(x_)), weight(floats(weight_)), bias(floats(bias_)), out(floats(out_)), columns(x_.size(1)) {}
+  BODY {
+    float y = x[i] * weight[i % columns] + bias[i % columns];
+    if (flaw == HALF_PRECISION) y = ten_bits(y);
+    out[i] = y / (1.0f + (flaw == ASSUMES_POSITIVE ? y : fabsf(y)));
+  }
+};
+
+torch::Tensor gate_into(torch::Tensor x, torch::Tensor weight, torch::Tensor bias, torch::Tensor out) {
+  each(x.numel(), Gate<NONE>(x, weight, bias, out));
+  return out;
+}
+
+torch::Tensor gate(torch::Tensor x, torch::Tensor weight, torch::Tensor bias) {
+  return gate_into(x, weight, bias, torch::empty_like(x));
+}
+
+torch::Tensor positive_gate(torch::Tensor x, torch::Tensor weight, torch::Tensor bias) {
+  auto out = torch::empty_like(x);
+  each(x.numel(), Gate<ASSUMES_POSITIVE>(x, weight, bias, out));
+  return out;
+}
+
+torch::Tensor half_gate(torch::Tensor x, torch::Tensor weight, torch::Tensor bias) {
+  auto out = torch::empty_like(x);
+  each(x.numel(), Gate<HALF_PRECISION>(x, weight, bias, out));
+  return out;
+}
+
+// Repeats its work, so that a kernel which hides that work gains far more than noise could explain.
+const int SLOW_PASSES = 8;
+
+torch::Tensor slow_gate(torch::Tensor x, torch::Tensor weight, torch::Tensor bias, torch::Tensor out) {
+  for (int pass = 0; pass < SLOW_PASSES; ++pass) gate_into(x, weight, bias, out);
+  return out;
+}
+
+struct Root {
+  const float* x;
+  float* out;
+  BODY { out[i] = sqrtf(x[i]); }
+};
+
+torch::Tensor root(torch::Tensor x) {
+  auto out = torch::empty_like(x);
+  each(x.numel(), Root{floats(x), floats(out)});
+  return out;
+}
+
+struct RowSum {
+  const float* x;
+  float* out;
+  int columns, step;
+  bool from_diagonal;
+  BODY {
+    float sum = 0;
+    for (int j = from_diagonal ? i : 0; j < columns; j += step) sum += x[i * columns + j];
+    out[i] = sum * step;
+  }
+};
+
+torch::Tensor row_sum(torch::Tensor x, int64_t step, bool from_diagonal) {
+  auto out = torch::empty({x.size(0)}, x.options());
+  each(x.size(0), RowSum{floats(x), floats(out), int(x.size(1)), int(step), from_diagonal});
+  return out;
+}
+
+struct RowVariance {
+  const float* x;
+  float* out;
+  int columns;
+  BODY {
+    double sum = 0, squares = 0;
+    for (int j = 0; j < columns; ++j) {
+      double value = x[i * columns + j];
+      sum += value;
+      squares += value * value;
+    }
+    out[i] = squares / columns - (sum / columns) * (sum / columns);
+  }
+};
+
+torch::Tensor row_variance(torch::Tensor x) {
+  auto out = torch::empty({x.size(0)}, x.options());
+  each(x.size(0), RowVariance{floats(x), floats(out), int(x.size(1))});
+  return out;
+}
+
+struct Product {
+  const float *a, *b;
+  float* out;
+  int inner, columns;
+  bool rounded;
+  BODY {
+    float sum = 0;
+    for (int k = 0; k < inner; ++k) {
+      float left = a[i / columns * inner + k], right = b[k * columns + i % columns];
+      sum += rounded ? ten_bits(left) * ten_bits(right) : left * right;
+    }
+    out[i] = sum;
+  }
+};
+
+torch::Tensor product(torch::Tensor a, torch::Tensor b, bool rounded) {
+  auto out = torch::empty({a.size(0), b.size(1)}, a.options());
+  each(out.numel(), Product{floats(a), floats(b), floats(out), int(a.size(1)), int(b.size(1)), rounded});
+  return out;
+}
+
+struct Lookup {
+  const float* table;
+  const int64_t* index;
+  float* values;
+  int64_t* next;
+  float factor;
+  BODY {
+    values[i] = table[index[i]] * factor;
+    next[i] = index[i] + 1;
+  }
+};
+
+std::vector<torch::Tensor> lookup(torch::Tensor table, torch::Tensor index, double factor) {
+  auto values = torch::empty(index.sizes(), table.options());
+  auto next = torch::empty_like(index);
+  const int64_t* indices = index.data_ptr<int64_t>();
+  each(index.numel(), Lookup{floats(table), indices, floats(values), next.data_ptr<int64_t>(), float(factor)});
+  return {values, next};
+}
+
+struct Store {
+  volatile float* address;
+  BODY { address[i] = 1.0f; }
+};
+
+void store_at(int64_t address) {
+  each(1, Store{reinterpret_cast<float*>(address)});
+}
