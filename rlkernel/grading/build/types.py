@@ -2,20 +2,54 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
 
 from rlkernel.types import Record
 
+MAX_FILES = 256
+MAX_SPEC_BYTES = 16 << 20
+
+# Relative, with no way up, and not to be taken for a flag.
+FILE_NAME = r"^([A-Za-z0-9_][A-Za-z0-9_.+-]*/)*[A-Za-z0-9_][A-Za-z0-9_.+-]*$"
+FileName = Annotated[str, Field(pattern=FILE_NAME, max_length=200)]
+Words = Annotated[tuple[Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=4096)], ...], Field(max_length=256)]
+
 
 class BuildSpec(Record):
-    """The content of one `load_inline` call, without the extension's name. It comes from untrusted code."""
+    """The content of one `load_inline` or `load` call. It comes from untrusted code."""
 
-    cpp_sources: tuple[str, ...] = ()
-    cuda_sources: tuple[str, ...] = ()
-    functions: tuple[str, ...] | None = None
+    sources: dict[FileName, str] = Field(min_length=1, max_length=MAX_FILES)  # as PyTorch would write them
+    headers: dict[FileName, str] = Field({}, max_length=MAX_FILES)  # that the kernel wrote and the sources include
+    cflags: Words = ()
+    cuda_cflags: Words = ()
+    ldflags: Words = ()
+    include_paths: Words = ()
+    arch_list: str = Field("", max_length=1024)  # TORCH_CUDA_ARCH_LIST, if the kernel set it
+    with_cuda: bool = False
+    python_module: bool = True
+    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_]{1,200}$")  # only where the sources depend on it
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if sum(map(len, self.files.values())) > MAX_SPEC_BYTES:
+            raise ValueError(f"an extension's sources may have {MAX_SPEC_BYTES >> 20} MiB at most")
+        if any(other.startswith(f"{name}/") for name in self.files for other in self.files):
+            raise ValueError("a source file has the name of a folder")
+        return self
+
+    @property
+    def files(self) -> dict[str, str]:
+        return self.headers | self.sources
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+    @property
+    def module_name(self) -> str:
+        return self.name or f"extension_{self.digest[:16]}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,67 @@
+"""Keeps builds on disk. Each is one file, renamed into place, so processes share a cache without locks."""
+
+import json
+import os
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from rlkernel.grading.build.types import Build
+
+_BLOCK_BYTES = 4096
+_KEPT_SHARE = 0.9  # of the limit after a sweep, so that sweeps are rare
+
+
+class BuildCache:
+    """Drops the builds that were used longest ago when it outgrows its limit."""
+
+    def __init__(self, folder: Path, limit_bytes: float) -> None:
+        self._folder, self._limit_bytes = folder, limit_bytes
+        self._room_bytes = 0.0  # that this process may fill before it looks at the folder again
+
+    def get(self, key: str) -> Build | None:
+        """A damaged entry is a miss."""
+        try:
+            checksum, _, entry = (self._folder / key).read_bytes().partition(b"\n")
+            if int(checksum) != zlib.crc32(entry):
+                return None
+        except (OSError, ValueError):
+            return None
+        with suppress(OSError):
+            os.utime(self._folder / key)
+        header, _, library = entry.partition(b"\n")
+        errors, fast, notes = json.loads(header)
+        return Build(library or None, errors, fast=fast, notes=tuple(notes))
+
+    def put(self, key: str, build: Build) -> None:
+        entry = json.dumps([build.errors, build.fast, build.notes]).encode() + b"\n" + (build.library or b"")
+        write_atomically(self._folder / key, b"%d\n%s" % (zlib.crc32(entry), entry))
+        self._room_bytes -= max(len(entry), _BLOCK_BYTES)
+        if self._room_bytes < 0:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        entries = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), path))
+        total = sum(size for _, size, _ in entries)
+        for _, size, path in sorted(entries):
+            if total <= _KEPT_SHARE * self._limit_bytes:
+                break
+            path.unlink(missing_ok=True)
+            total -= size
+        self._room_bytes = (1 - _KEPT_SHARE) * self._limit_bytes
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

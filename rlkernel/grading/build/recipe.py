@@ -1,0 +1,84 @@
+"""The command lines of a build: PyTorch's own, apart from where the headers come from."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlkernel.grading.build.architectures import retarget
+from rlkernel.grading.build.toolchain import Toolchain
+from rlkernel.grading.build.types import BuildSpec
+
+# These start with a dot, which no name in a BuildSpec does.
+LIBRARY = ".extension.so"
+SLIM_FOLDER = ".slim"
+RUNTIME_SONAME = "librlkernel_runtime.so"
+NATIVE = Path(__file__).parent / "native"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    toolchain: Toolchain
+    spec: BuildSpec
+    cflags: tuple[str, ...]
+    cuda_cflags: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, spec: BuildSpec, toolchain: Toolchain, architecture: str | None, readable: Sequence[str]) -> "Recipe":
+        """Leaves out include folders beyond `readable`, since a compiler stops at a folder that it may not search."""
+
+        def usable(flag: str) -> bool:
+            folder = Path(os.path.realpath(flag[2:])) if flag.startswith("-I/") else None
+            return not folder or any(folder.is_relative_to(os.path.realpath(root)) for root in readable)
+
+        includes = [*(["-I."] if spec.headers else []), *(f"-I{path}" for path in spec.include_paths)]
+        cuda, notes = retarget(spec.cuda_cflags, spec.arch_list, architecture) if architecture else ([], ())
+        cflags, cuda_cflags = (tuple(filter(usable, [*includes, *flags])) for flags in (spec.cflags, cuda))
+        return cls(toolchain, spec, cflags, cuda_cflags, notes if spec.with_cuda else ())
+
+    def compiler(self, source: str, fast: bool) -> list[str]:
+        """The compiler for a source file, with its flags and without input or output."""
+        toolchain = self.toolchain
+        slim = [Path(SLIM_FOLDER), NATIVE] if fast else []
+        common = [f"-DTORCH_EXTENSION_NAME={self.spec.module_name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
+        for folder in (*slim, *toolchain.includes(self.spec.with_cuda)):
+            common += ["-isystem", str(folder)]
+        if not (is_cuda(source) and toolchain.cuda):
+            return [toolchain.cxx, *common, "-fPIC", toolchain.standard, *self.cflags]
+        standard = [] if any(flag.startswith("-std=") for flag in self.cuda_cflags) else [toolchain.standard]
+        return [*toolchain.cuda.nvcc, *common, "-Xcompiler=-fPIC", "-Xptxas=-v", *self.cuda_cflags, *standard]
+
+    def compile(self, source: str, fast: bool) -> list[str]:
+        return [*self.compiler(source, fast), "-c", source, "-o", self._object(source)]
+
+    def link(self, fast: bool) -> list[list[str]]:
+        """The runtime and the driver are linked by name alone, so that a build needs neither at hand."""
+        cxx, cuda = self.toolchain.cxx, self.toolchain.cuda if self.spec.with_cuda else None
+        sonames = [*([RUNTIME_SONAME] if fast else []), *(["libcuda.so.1"] if "-lcuda" in self.spec.ldflags else [])]
+        empty = [cxx, "-shared", "-nostdlib", "-x", "assembler", os.devnull]
+        stubs = [[*empty, f"-Wl,-soname,{soname}", "-o", f".{soname}"] for soname in sonames]
+        flags = [self._library(flag) for flag in self.spec.ldflags if flag != "-lcuda"]
+        flags += [f"-L{self.toolchain.torch / 'lib'}", *([] if fast else torch_libraries(bool(cuda)))]
+        if cuda:
+            flags += [*(f"-L{folder}" for folder in cuda.libraries), self._library("-lcudart")]
+        flags += ["-Wl,--no-as-needed", *(f".{soname}" for soname in sonames)]
+        return [*stubs, [cxx, *map(self._object, self.spec.sources), "-shared", *flags, "-o", LIBRARY]]
+
+    def _object(self, source: str) -> str:
+        return f".{list(self.spec.sources).index(source)}.o"
+
+    def _library(self, flag: str) -> str:
+        """NVIDIA's wheels hold libcublas.so.13 and the like, and no libcublas.so."""
+        if not (self.toolchain.cuda and flag.startswith("-l") and flag[2:].isidentifier()):
+            return flag
+        found = [file for folder in self.toolchain.cuda.libraries for file in sorted(folder.glob(f"lib{flag[2:]}.so*"))]
+        return f"-l:{found[0].name}" if found else flag
+
+
+def is_cuda(source: str) -> bool:
+    return source.endswith((".cu", ".cuh"))
+
+
+def torch_libraries(with_cuda: bool) -> list[str]:
+    return ["-lc10", "-ltorch_cpu", *(["-lc10_cuda", "-ltorch_cuda"] if with_cuda else []), "-ltorch", "-ltorch_python"]

@@ -1,0 +1,81 @@
+"""Finds the compilers and PyTorch's files, without importing torch."""
+
+import ast
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from rlkernel.errors import MachineError
+from rlkernel.grading.sandbox.jail import cuda_home
+
+
+@dataclass(frozen=True)
+class Cuda:
+    nvcc: tuple[str, ...]  # with the flags that PyTorch always gives it
+    includes: tuple[Path, ...]  # the toolkit's, then those of NVIDIA's wheels, since a toolkit may lack cuBLAS
+    libraries: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cxx: str
+    standard: str
+    torch: Path
+    python_include: Path
+    cuda: Cuda | None
+    fingerprint: str  # changes with anything here that could change a build
+
+    def includes(self, with_cuda: bool) -> list[Path]:
+        torch = self.torch / "include"
+        cuda = self.cuda.includes if self.cuda and with_cuda else ()
+        return [torch, torch / "torch/csrc/api/include", *cuda, self.python_include]
+
+
+@cache
+def find_toolchain(gpu: bool) -> Toolchain:
+    cxx = shutil.which(name := os.environ.get("CXX", "c++"))
+    if not cxx:
+        raise MachineError(f"there is no C++ compiler called {name}: install g++, or name one in CXX")
+    package = importlib.util.find_spec("torch")
+    if not package or not package.origin:
+        raise MachineError("PyTorch is not installed")
+    torch = Path(package.origin).parent
+    python_include = Path(sysconfig.get_path("include", scheme="posix_prefix"))
+    if not (python_include / "Python.h").exists():
+        raise MachineError(f"Python.h is not in {python_include}: install Python's headers (python3-dev)")
+    stock = (torch / "utils/cpp_extension.py").read_text()
+    cuda = _find_cuda(torch, stock) if gpu else None
+    programs = [Path(program).stat() for program in (cxx, *(cuda.nvcc[:1] if cuda else ()))]
+    identity = [(torch / "version.py").read_text(), sys.version, cuda, [(p.st_size, p.st_mtime) for p in programs]]
+    standard = max(re.findall(r"'(-std=c\+\+\d\d)'", stock))
+    return Toolchain(cxx, standard, torch, python_include, cuda, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+@cache
+def native_cpu() -> str:
+    """What `-march=native` means on this machine."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return "\n".join(line for line in lines if line.startswith(("model", "flags", "Features", "CPU part")))
+
+
+def _find_cuda(torch: Path, stock: str) -> Cuda:
+    home = cuda_home()
+    if not home or not (home / "bin/nvcc").exists():
+        raise MachineError("there is no CUDA toolkit with nvcc: install one, or name it in CUDA_HOME")
+    if not (torch / "lib/libtorch_cuda.so").exists():
+        raise MachineError("this PyTorch has no CUDA support, so it cannot build CUDA extensions")
+    flags = ast.literal_eval(re.findall(r"^COMMON_NVCC_FLAGS = (\[.*?\])", stock, re.MULTILINE | re.DOTALL)[0])
+    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+    wheels = torch.parent / "nvidia"
+    return Cuda(
+        nvcc=(str(home / "bin/nvcc"), *host, *flags),
+        includes=(home / "include", *sorted(wheels.glob("*/include"))),
+        libraries=(home / "lib64" if (home / "lib64").exists() else home / "lib", *sorted(wheels.glob("*/lib"))),
+    )
