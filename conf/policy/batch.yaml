@@ -1,0 +1,2 @@
+name: batch
+model: gpt-6.2-sol

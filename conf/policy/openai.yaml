@@ -1,0 +1,2 @@
+name: openai
+model: gpt-6.2-sol

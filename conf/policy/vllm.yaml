@@ -1,0 +1,2 @@
+name: vllm
+concurrency: 128

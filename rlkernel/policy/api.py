@@ -1,0 +1,167 @@
+"""Any OpenAI-compatible server, with retries that a budget can count on."""
+
+import asyncio
+import itertools
+import json
+import logging
+import random
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rlkernel.errors import PolicyError, PromptTooLong
+from rlkernel.policy.chat import MalformedCompletion, Usage, read_completion, request_body
+from rlkernel.policy.config import PolicyConfig
+from rlkernel.policy.faults import Fault, Kind, one_line, read_error
+from rlkernel.policy.prices import find_price
+from rlkernel.policy.service import Service
+from rlkernel.types import Prompt, Reply
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+logger = logging.getLogger(__name__)
+
+_MAX_BACKOFF_S = 60
+_MAX_ASKED_WAIT_S = 3600
+_RETRIES_OF_UNKNOWN_ADDRESS = 3  # one that has never answered is most likely mistyped
+_MAX_LOST_IN_A_ROW = 3  # prompts
+# By name, since the SDK's HTTP library differs between its versions.
+_NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol"}
+
+
+class ApiPolicy:
+    def __init__(self, config: PolicyConfig, service: Service | None = None) -> None:
+        self._config = config
+        self._service = service or Service.of(config)
+        self._price = find_price(config, self._service.url)
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._stopped: str | None = None
+        self._reached = False
+        self._replies = 0
+        self._lost_in_a_row = 0
+
+    @cached_property
+    def _client(self) -> "AsyncOpenAI":
+        return self._service.connect(self._config.timeout_s)
+
+    async def aclose(self) -> None:
+        if "_client" in vars(self):
+            await self._client.close()
+
+    def max_cost_usd(self, prompt: Prompt) -> float | None:
+        if self._price is None:
+            return None
+        return self._price.ceiling_usd(prompt) * (1 + min(self._config.paid_retries, self._config.retries))
+
+    async def complete(self, prompt: Prompt) -> Reply:
+        """Each reply that was lost on the way adds its ceiling to the cost, since it may have been billed."""
+        ceiling_usd = self._price.ceiling_usd(prompt) if self._price else 0.0
+        lost = failures = 0
+        # The slot is kept while backing off, which is what slows a run down under a rate limit.
+        async with self._slots:
+            replies_at_start = replies_seen = self._replies
+            for tries in itertools.count():
+                if self._stopped:
+                    raise PolicyError(self._stopped)
+                try:
+                    reply, usage = await self._call(prompt)
+                except Fault as error:
+                    fault = error
+                else:
+                    return self._priced(prompt, reply, usage, lost * ceiling_usd)
+                cause = self._service.redact(fault.cause)
+                lost += fault.kind is Kind.LOST
+                if fault.kind is Kind.TOO_LONG:
+                    raise PromptTooLong(cause)
+                if fault.kind is Kind.REFUSED:
+                    return self._no_reply(fault, lost * ceiling_usd)
+                if advice := self._why_not_retry(fault):
+                    self._stopped = f"{self._service.host} {advice} ({cause})"
+                    raise PolicyError(self._stopped)
+                # A rate limit that lets other calls through is no reason to give up.
+                failures += fault.kind is not Kind.RATE_LIMIT or self._replies == replies_seen
+                replies_seen = self._replies
+                if ceiling_usd and lost > self._config.paid_retries:
+                    self._lost_in_a_row += 1
+                    if self._lost_in_a_row >= _MAX_LOST_IN_A_ROW:
+                        self._stopped = f"{self._service.host} keeps losing replies ({cause})"
+                    return self._no_reply(fault, lost * ceiling_usd)
+                if failures > min(self._config.retries, failures if self._reached else _RETRIES_OF_UNKNOWN_ADDRESS):
+                    break
+                backoff_s = min(self._config.backoff_s * 2 ** min(tries, 20), _MAX_BACKOFF_S)
+                wait_s = fault.wait_s + backoff_s * random.uniform(0.5, 1)
+                logger.info("%s: %s; trying again in %.0f s", self._service.host, cause, wait_s)
+                await asyncio.sleep(wait_s)
+        if fault.kind is not Kind.RATE_LIMIT and self._replies > replies_at_start + self._config.concurrency:
+            return self._no_reply(fault, lost * ceiling_usd)  # the server works, but not on this prompt
+        self._stopped = f"no reply from {self._service.host} in {tries + 1} tries ({cause})"
+        raise PolicyError(self._stopped)
+
+    async def _call(self, prompt: Prompt) -> tuple[Reply, Usage | None]:
+        """One request. Raises `Fault`."""
+        client = self._client
+        import openai
+
+        try:
+            async with asyncio.timeout(self._config.timeout_s):
+                text = await client.post("/chat/completions", body=request_body(self._config, prompt), cast_to=str)
+        except openai.APIStatusError as error:
+            self._reached = True
+            fault = read_error(error.status_code, error.body)
+            with suppress(ValueError):
+                fault.wait_s = max(fault.wait_s, float(error.response.headers.get("retry-after", 0)))
+            raise fault from None
+        except (openai.APIConnectionError, TimeoutError) as error:
+            reason = type(error.__cause__).__name__
+            if reason in _NEVER_SENT:
+                raise Fault(Kind.UNAVAILABLE, one_line(f"cannot connect: {error.__cause__}")) from None
+            self._reached = True
+            if isinstance(error, TimeoutError | openai.APITimeoutError):
+                raise Fault(Kind.LOST, f"timed out after policy.timeout_s={self._config.timeout_s:g}") from None
+            raise Fault(Kind.LOST, f"the connection broke: {reason}") from None
+        self._reached = True
+        return self._read(text)
+
+    def _read(self, text: str) -> tuple[Reply, Usage | None]:
+        try:
+            body: Any = json.loads(text)
+            if isinstance(body, dict) and body.get("error") and not (body.get("choices") or body.get("usage")):
+                raise read_error(None, body)
+            return read_completion(body, self._service.provider, self._config.model or "")
+        except (json.JSONDecodeError, MalformedCompletion, RecursionError):
+            raise Fault(Kind.LOST, f"the answer is not a chat completion: {one_line(text)[:100]}") from None
+
+    def _why_not_retry(self, fault: Fault) -> str | None:
+        if fault.kind is Kind.BAD_KEY:
+            name = self._service.key_env
+            return f"refused the key in {name}" if name else "wants a key: name its variable in policy.api_key_env"
+        if fault.kind is Kind.NO_QUOTA:
+            return "says that the quota or credit is spent"
+        if fault.kind is Kind.BAD_REQUEST:
+            return "refused the request"
+        if fault.wait_s > _MAX_ASKED_WAIT_S:
+            return f"asks for a wait of {fault.wait_s / 3600:.1f} hours"
+        return None
+
+    def _priced(self, prompt: Prompt, reply: Reply, usage: Usage | None, lost_usd: float) -> Reply:
+        self._replies += 1
+        self._lost_in_a_row = 0
+        if self._price is None:
+            return reply
+        cost_usd = self._price.cost_usd(prompt, usage)
+        if cost_usd > self._price.ceiling_usd(prompt):
+            self._stopped = (
+                f"{self._service.host} billed {reply.prompt_tokens} + {reply.completion_tokens} tokens for one call, "
+                f"more than policy.max_tokens={self._config.max_tokens} allows: check policy.max_tokens_field"
+            )
+        return reply.model_copy(update={"cost_usd": cost_usd + lost_usd})
+
+    def _no_reply(self, fault: Fault, lost_usd: float) -> Reply:
+        return Reply(
+            text=self._service.redact(fault.cause),
+            finish="refused" if fault.kind is Kind.REFUSED else "error",
+            provider=self._service.provider,
+            model=self._config.model or "",
+            cost_usd=lost_usd if self._price else None,
+        )

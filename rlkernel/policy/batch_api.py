@@ -1,0 +1,93 @@
+"""Submits request files to the Batch API, and fetches their results."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from rlkernel.errors import PolicyError
+from rlkernel.policy.batch_folder import RequestFile, write_whole
+from rlkernel.policy.faults import one_line, read_error
+from rlkernel.policy.results import read_lines
+from rlkernel.policy.service import Service
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+    from openai.types import Batch
+
+_ENDED = ("completed", "failed", "expired", "cancelled")
+_TIMEOUT_S = 600
+_RETRIES = 5
+
+
+class BatchApi:
+    """Each step is noted before the next, so a file is submitted once, wherever the process dies."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def submit(self, files: list[RequestFile]) -> None:
+        if not (files := [file for file in files if file.notes.batch_id is None]):
+            return
+        async with self._connected() as client:
+            for file in files:
+                if file.notes.file_id is None:
+                    file.notes.file_id = (await client.files.create(file=file.path, purpose="batch")).id
+                    file.save_notes()
+                # The one call that is paid for twice if it is repeated.
+                batch = await client.with_options(max_retries=0).batches.create(
+                    input_file_id=file.notes.file_id, endpoint="/v1/chat/completions", completion_window="24h"
+                )
+                file.notes.batch_id = batch.id
+                file.save_notes()
+
+    async def fetch(self, files: list[RequestFile]) -> None:
+        if not (files := [file for file in files if file.notes.file_id and not file.notes.fetched]):
+            return
+        async with self._connected() as client:
+            for file in files:
+                batch = await _find_batch(client, file)
+                if batch and batch.status in _ENDED:
+                    await _download(client, batch, file)
+                    if batch.status == "failed":
+                        errors = batch.errors.data if batch.errors else None
+                        cause = self._service.redact(one_line(errors[0].message or "")) if errors else "no details"
+                        raise PolicyError(f"the batch of {file.path} failed ({cause}); the same command asks again")
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator["AsyncOpenAI"]:
+        import openai
+
+        try:
+            async with self._service.connect(_TIMEOUT_S) as client:
+                client.max_retries = _RETRIES
+                yield client
+        except openai.APIError as error:
+            cause = read_error(getattr(error, "status_code", None), error.body or error.message).cause
+            raise PolicyError(f"the Batch API at {self._service.host} failed ({self._service.redact(cause)})") from None
+
+
+async def _find_batch(client: "AsyncOpenAI", file: RequestFile) -> "Batch | None":
+    if file.notes.batch_id:
+        return await client.batches.retrieve(file.notes.batch_id)
+    async for batch in client.batches.list(limit=100):
+        if batch.input_file_id == file.notes.file_id:
+            file.notes.batch_id = batch.id
+            file.save_notes()
+            return batch
+    return None
+
+
+async def _download(client: "AsyncOpenAI", batch: "Batch", file: RequestFile) -> None:
+    """A request that the ended batch says nothing of is written down as failed, so that it is made again."""
+    missing = set(file.sizes)
+    for kind, file_id in (("results", batch.output_file_id), ("errors", batch.error_file_id)):
+        if file_id:
+            write_whole(file.sibling(kind), [(await client.files.content(file_id)).content])
+            missing.difference_update(line["custom_id"] for _, _, line in read_lines(file.sibling(kind)))
+    if missing:
+        error = {"code": f"batch_{batch.status}", "message": "the batch ended without a result for this request"}
+        lines = (json.dumps({"id": batch.id, "custom_id": id_, "error": error}) + "\n" for id_ in sorted(missing))
+        write_whole(file.sibling("unanswered"), map(str.encode, lines))
+    file.notes.fetched = True
+    file.save_notes()

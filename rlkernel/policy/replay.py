@@ -1,0 +1,33 @@
+"""Replies that were recorded earlier, found by the prompt's id."""
+
+from pathlib import Path
+
+from rlkernel.errors import PolicyError, UsageError
+from rlkernel.policy.batch_folder import result_files
+from rlkernel.policy.chat import read_completion
+from rlkernel.policy.results import Results
+from rlkernel.types import Prompt, Reply
+
+RECORDED_DIR = Path(__file__).parent / "recorded"
+
+
+class ReplayPolicy:
+    def __init__(self, path: Path | None = None) -> None:
+        self._name = str(path) if path else "the bundled recording"
+        path = (path or RECORDED_DIR).expanduser()
+        if not path.exists():
+            raise UsageError(f"policy.path: there is no file or folder {path}")
+        self._results = Results(result_files(path) if path.is_dir() else [path])
+
+    def max_cost_usd(self, prompt: Prompt) -> float:
+        return 0.0
+
+    async def complete(self, prompt: Prompt) -> Reply:
+        if prompt.id not in self._results:
+            raise PolicyError(
+                f"{self._name} has no reply to {prompt.id}: policy=replay repeats a recorded search, "
+                "so other problems or settings need a model, such as policy=openai"
+            )
+        body = self._results.completion(prompt.id)
+        reply, _ = read_completion(body, provider=str(body.get("provider") or "replay"), model="unknown")
+        return reply.model_copy(update={"replayed": True, "cost_usd": 0.0})
