@@ -52,7 +52,7 @@ class ProblemsConfig(Record):
     subset: str | None = Field(None, description="the data set's configuration")
     split: str | None = Field(None, description="of the data set; default all")
     column: str | None = Field(None, description="holds each problem's source; default problem, else code")
-    id_column: str | None = Field(None, description="names each problem; default id, problem_id, name, else the row")
+    id_column: str | None = Field(None, description="names each problem; default problem_id, id, name, else the row")
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

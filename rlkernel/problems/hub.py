@@ -1,28 +1,31 @@
 """Data sets with a column of problems, on the Hugging Face Hub or on disk."""
 
+import glob
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import UsageError
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.selection import select
-from rlkernel.types import Problem
+from rlkernel.types import Problem, content_hash
 
 _SOURCE_COLUMNS = ("problem", "code")
-_ID_COLUMNS = ("id", "problem_id", "name")
+_ID_COLUMNS = ("problem_id", "id", "name")
+_READERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
 
 
 def load_hub(config: ProblemsConfig) -> list[Problem]:
-    """One problem a row, blank rows aside. Where there are several splits, an id starts with its split."""
+    """One problem a row, blanks and repeats aside. Where there are several splits, an id starts with its split."""
     path = config.path or ""
     splits = open_splits(path, subset=config.subset, revision=config.revision, split=config.split)
     origin = "local data set" if Path(path).expanduser().exists() else "@".join(filter(None, (path, config.revision)))
     sources: dict[str, str] = {}
     for split, rows in splits.items():
         prefix = f"{split}/" if len(splits) > 1 else ""
-        for id_, source in zip(_ids(rows, config.id_column), _sources(rows, config.column), strict=True):
-            if source.strip():
-                sources[prefix + id_] = source
+        found = _sources(rows, config.column)
+        for id_, source in zip(_ids(rows, config.id_column, found), found.values(), strict=True):
+            sources[prefix + id_] = source
     if not sources:
         raise UsageError(f"the data set {path} has no problems")
     return [Problem(id_, sources[id_], origin) for id_ in select(sources, config.ids)]
@@ -39,41 +42,72 @@ def open_splits(
         raise UsageError(f"problems.revision is for the Hub, but {path} is on this machine")
     try:
         if local.is_file():
-            loaded = datasets.load_dataset(str(local.resolve().parent), data_files=local.name, split=split)
+            loaded = datasets.load_dataset(**_file_arguments(local), split=split)
         else:
             where = str(local.resolve()) if local.exists() else path
             loaded = datasets.load_dataset(where, subset, revision=revision, split=split)
     except Exception as error:  # the client lets through whatever its HTTP library and its file readers raise
-        reason = " ".join(str(error.__cause__ or error).split())[:300]
+        reason = " ".join(str(error.__cause__ or error).split())[:300] or "it holds no data"
         raise UsageError(f"cannot load the data set {path}: {reason}") from error
     return {split: loaded} if split else dict(loaded)
 
 
 def column_of(rows: Any, name: str) -> list[Any]:
-    if name not in rows.column_names:
+    if (column := _first_column(rows, name)) is None:
         raise UsageError(f"the data set has no column {name!r}; it has {rows.column_names}")
-    return list(rows[name])
+    return list(rows[column])
 
 
 def clean_source(cell: str | None) -> str:
     return (cell or "").removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def _sources(rows: Any, column: str | None) -> list[str]:
-    column = column or next((name for name in _SOURCE_COLUMNS if name in rows.column_names), None)
+def _file_arguments(file: Path) -> dict[str, Any]:
+    if (reader := _READERS.get(file.suffix.lower())) is None:
+        raise ValueError(f"expected a folder, or a file that ends in {', '.join(_READERS)}")
+    arguments = {"path": reader, "data_files": glob.escape(str(file.resolve()))}
+    if reader == "csv":
+        with file.open("rb") as table:
+            header = next(filter(bytes.strip, table), b"")
+        # Spreadsheets in many countries write semicolons.
+        arguments["sep"] = max(",;\t", key=lambda separator: header.count(separator.encode()))
+    return arguments
+
+
+def _first_column(rows: Any, *names: str) -> str | None:
+    """The first of `names` that the data set has, whatever its letter case and surrounding spaces."""
+    columns = {column.strip().casefold(): column for column in rows.column_names}
+    matches = (name if name in rows.column_names else columns.get(name.strip().casefold()) for name in names)
+    return next(filter(None, matches), None)
+
+
+def _sources(rows: Any, column: str | None) -> dict[int, str]:
+    """Each distinct source, by the first row that has it."""
+    column = column or _first_column(rows, *_SOURCE_COLUMNS)
     if column is None:
         raise UsageError(f"set problems.column to the column that holds the problems, one of {rows.column_names}")
     cells = column_of(rows, column)
     if not all(cell is None or isinstance(cell, str) for cell in cells):
         raise UsageError(f"the column {column!r} does not hold text; set problems.column")
-    return [clean_source(cell) for cell in cells]
+    first: dict[str, tuple[int, str]] = {}
+    for row, source in enumerate(map(clean_source, cells)):
+        if source.strip():
+            first.setdefault(content_hash(source), (row, source))
+    return dict(first.values())
 
 
-def _ids(rows: Any, id_column: str | None) -> list[str]:
-    for name in [id_column] if id_column else [name for name in _ID_COLUMNS if name in rows.column_names]:
-        ids = [str(cell) for cell in column_of(rows, name) if cell is not None]
-        if len(set(ids)) == len(rows):
+def _ids(rows: Any, id_column: str | None, wanted: Collection[int]) -> list[str]:
+    for name in [id_column] if id_column else [name for name in _ID_COLUMNS if _first_column(rows, name)]:
+        cells = column_of(rows, name)
+        ids = [_as_id(cells[row]) for row in wanted]
+        if all(ids) and len(set(ids)) == len(ids):
             return ids
     if id_column:
         raise UsageError(f"problems.id_column: the column {id_column!r} has missing or repeated values")
-    return [str(row) for row in range(len(rows))]
+    return [str(row) for row in wanted]
+
+
+def _as_id(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer():  # one empty cell makes a CSV column of integers float
+        cell = int(cell)
+    return "" if cell is None else str(cell).strip()
