@@ -45,13 +45,13 @@ async def _serve(config: Config, token: str | None) -> None:
             if config.backend is not None:
                 await grader.start(config.backend)  # type: ignore[attr-defined]
             async with Server(grader, config, rules, token) as server:
+                told_to_stop = asyncio.Event()
+                _on_signal(told_to_stop.set)
                 print(f"listening on {server.url}", flush=True)
-                try:
-                    await asyncio.Event().wait()
-                finally:
-                    print("stopping; a second signal gives up the requests in hand", file=sys.stderr)
-                    _on_signal(lambda: server.stop(0))
-    except asyncio.CancelledError:
+                await told_to_stop.wait()
+                _on_signal(lambda: server.stop(0))
+                print("stopping; a second signal gives up the requests in hand", file=sys.stderr)
+    except asyncio.CancelledError:  # by a signal during start-up
         pass
 
 

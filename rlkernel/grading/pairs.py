@@ -1,13 +1,16 @@
 """Finds the problem and kernel pairs that a user means: in a JSON Lines file, or in folders."""
 
+import difflib
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, ValidationError, model_validator
 
 from rlkernel.errors import UsageError
 from rlkernel.grading.config import GRADER_VERSION
@@ -38,24 +41,43 @@ class Pair:
 
 
 class _Line(RuleOverrides):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, extra="ignore")
 
     problem: Path
     kernel: Path
     id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, line: Any) -> Any:
+        """A line may carry keys of the user's own, but a misspelt rule must not pass for one."""
+        if not isinstance(line, dict):
+            return line
+        line = {key.strip().lower(): value for key, value in line.items()}
+        for key in line.keys() - cls.model_fields.keys():
+            if close := difflib.get_close_matches(key, Rules.model_fields, n=1, cutoff=0.85):
+                raise ValueError(f"unknown key {key!r} (did you mean {close[0]!r}?)")
+        return line
+
 
 def listed_pairs(listing: Path, rules: Rules, read: ReadSource) -> list[Pair]:
     """One for each line of `listing`, whose paths are relative to it and whose rules override `rules`."""
     read = cache(read)
+    try:
+        lines = listing.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {listing}: {getattr(error, 'strerror', 'it is not UTF-8 text')}") from error
     pairs = []
-    for number, text in enumerate(read(listing).split("\n"), start=1):
+    uses: Counter[str] = Counter()
+    for number, text in enumerate(lines, start=1):
         if not text.strip():
             continue
         try:
             line = _Line.model_validate_json(text)
             problem, kernel = (listing.parent / path.expanduser() for path in (line.problem, line.kernel))
             name = line.id or str(line.kernel)
+            uses[name] += 1
+            name += f"#{uses[name]}" if uses[name] > 1 else ""
             pairs.append(Pair(name, problem, kernel, read(problem), read(kernel), line.over(rules)))
         except ValidationError as error:
             raise UsageError(f"{listing}, line {number}: {explain(error)}") from error

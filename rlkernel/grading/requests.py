@@ -77,5 +77,5 @@ def explain(error: ValidationError) -> str:
         elif fault["type"] == "extra_forbidden":
             reasons.append(f"unknown key {key}")
         else:
-            reasons.append(f"{key}: {fault['msg']}" if fault["loc"] else fault["msg"])
+            reasons.append(f"{key}: {fault['msg']}" if fault["loc"] else fault["msg"].removeprefix("Value error, "))
     return "; ".join(reasons)

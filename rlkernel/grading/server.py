@@ -59,7 +59,7 @@ class Server:
             await web.TCPSite(self._runner, host, port, backlog=4096).start()
         except OSError as error:
             await self._runner.cleanup()
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise UsageError(f"cannot listen on host={host} port={port}: {cause}") from error
         self.url = str(URL.build(scheme="http", host=host or "0.0.0.0", port=self._runner.addresses[0][1]))
         return self
@@ -104,7 +104,7 @@ class Server:
         return _json(health.model_dump())
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        stats = getattr(self._grader, "stats", dict)()
+        stats: dict[str, float] = getattr(self._grader, "stats", dict)()
         return web.Response(body=self._metrics.render(stats), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _refuse_if_stopping(self) -> None:

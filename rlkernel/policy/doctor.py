@@ -1,0 +1,52 @@
+"""Tries a policy's endpoints and keys, without buying a token."""
+
+import shutil
+from collections.abc import AsyncIterator
+
+from rlkernel.errors import UsageError
+from rlkernel.grading.doctor import Check
+from rlkernel.policy.config import PolicyConfig
+from rlkernel.policy.service import Service
+
+_TIMEOUT_S = 15
+
+
+async def examine_policy(config: PolicyConfig) -> AsyncIterator[Check]:
+    if config.name == "openai" or config.submit:
+        yield await _endpoint(config)
+    elif config.name == "vllm":
+        if program := shutil.which(config.command):
+            yield Check("policy", "ok", f"vLLM is at {program}")
+        else:
+            remedy = "pip install 'rlkernel[vllm]', or name the program in policy.command="
+            yield Check("policy", "failed", f"there is no program {config.command}", remedy)
+    for member in filter(None, [config.ideas, *config.mix.values()]):
+        async for check in examine_policy(member):
+            yield check
+
+
+async def _endpoint(config: PolicyConfig) -> Check:
+    import openai
+
+    service = Service.of(config)
+    key_remedy = f"export a valid key as {service.key_env}" if service.key_env else "give policy.api_key_env="
+    url_remedy = "start the server, or correct policy.base_url=, which usually ends in /v1"
+    try:
+        async with service.connect(_TIMEOUT_S) as client:
+            listing = await client.get("/models", cast_to=object)
+    except UsageError as error:
+        return Check("policy", "failed", str(error), key_remedy)
+    except openai.APIConnectionError:
+        return Check("policy", "failed", f"cannot reach {service.host}", url_remedy)
+    except openai.AuthenticationError:
+        return Check("policy", "failed", f"{service.host} does not accept the key, or wants one", key_remedy)
+    except (openai.APIError, ValueError):  # not every server lists its models, nor lets every key see them
+        listing = None
+    models = listing.get("data") if isinstance(listing, dict) else None
+    if not isinstance(models, list):
+        return Check("policy", "warning", f"{service.host} answers, but lists no models", url_remedy)
+    names = sorted(str(model.get("id")).removeprefix("models/") for model in models if isinstance(model, dict))
+    if config.model not in names:
+        remedy = service.redact(f"unless it is an alias, set policy.model= to one such as {', '.join(names[:5])}")
+        return Check("policy", "warning", f"{service.host} does not list {config.model}", remedy)
+    return Check("policy", "ok", f"{service.host} serves {config.model}")

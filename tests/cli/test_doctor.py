@@ -1,0 +1,109 @@
+import asyncio
+import json
+import os
+import socket
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from rlkernel.cli.main import main
+from rlkernel.grading import doctor as checks_module
+from rlkernel.grading.sandbox.jail import Jail
+from tests.grading.served import served
+
+
+@pytest.fixture
+def doctor(tmp_path, capsys):
+    async def run(*overrides):
+        code = await asyncio.to_thread(main, ["doctor", "output=json", f"grader.cache_dir={tmp_path}", *overrides])
+        return code, {check["name"]: check for check in json.loads(capsys.readouterr().out)["checks"]}
+
+    return run
+
+
+def fake_program(path, prints):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\necho '{prints}'\n")
+    path.chmod(0o755)
+
+
+async def test_a_machine_without_a_card_is_fit_for_cpp_alone(doctor, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code, checks = await doctor()
+    assert (code, [checks[name]["state"] for name in ("sandbox", "compiler", "driver")]) == (0, ["ok", "ok", "warning"])
+    code, checks = await doctor("backend=cuda")
+    assert (code, checks["driver"]["state"]) == (1, "failed")
+
+
+async def test_each_fault_comes_with_its_remedy(doctor, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(Jail, "walls", lambda *_: None)  # a sandbox that silently does nothing
+    (tmp_path / "file").touch()
+    code, checks = await doctor("backend=cpp", f"grader.cache_dir={tmp_path}/file/cache")
+    failed = {name: check["remedy"] for name, check in checks.items() if check["state"] == "failed"}
+    assert (code, set(failed)) == (1, {"compiler", "sandbox", "cache"})
+    assert "could read a file" in checks["sandbox"]["found"]
+    assert "CXX" in failed["compiler"] and "grader.cache_dir" in failed["cache"]
+
+
+@pytest.mark.parametrize(
+    ("listing", "state", "found"),
+    [
+        ("0, GPU-a, H100, 580.1, Default, 70000\n1, GPU-b, H100, 580.1, Default, 0", "ok", "580.1, with 1 x H100"),
+        ("1, GPU-b, H100, 580.1, Default, 70000", "warning", "70000 MiB in use"),
+        ("1, GPU-b, H100, 580.1, Exclusive_Process, [N/A]", "failed", "Exclusive_Process mode"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "failed", "version mismatch"),
+    ],
+)
+def test_the_drivers_listing_is_read(monkeypatch, tmp_path, listing, state, found):
+    fake_program(tmp_path / "nvidia-smi", listing)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    check = checks_module._driver()
+    assert check.state == state and found in check.found
+
+
+async def test_a_toolkit_unlike_torchs_is_named(monkeypatch, tmp_path):
+    fake_program(tmp_path / "bin/nvcc", "Cuda compilation tools, release 11.8, V11.8.89")
+    fake_program(tmp_path / "include/cuda_runtime.h", "")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    check = await checks_module._nvcc("13.0", "sm_90", confined=True)
+    assert check.state == "failed" and "11.8" in check.found and "13.0" in check.remedy
+
+
+@pytest.mark.gpu
+async def test_a_machine_with_a_card_is_fit(doctor):
+    code, checks = await doctor("backend=cuda")
+    assert (code, checks["torch"]["state"], checks["nvcc"]["state"]) == (0, "ok", "ok")
+
+
+async def test_a_reward_server_is_tried_with_its_token(doctor, monkeypatch):
+    async with served("the-token") as (server, _):
+        for token, state in [("the-token", "ok"), ("another", "failed")]:
+            monkeypatch.setenv("RLKERNEL_TOKEN", token)
+            assert (await doctor(f"grader.url={server.url}"))[1]["server"]["state"] == state
+
+
+async def test_a_policy_is_tried_with_its_key_and_model(doctor, monkeypatch):
+    async def models(request):
+        if (offered := request.headers["Authorization"]) != "Bearer right-key":
+            return web.json_response({"error": {"message": f"bad key {offered}"}}, status=401)
+        return web.json_response({"data": [{"id": "coder"}]}, status=200 if request.path == "/v1/models" else 404)
+
+    async with served() as (server, _), RawTestServer(models) as api:
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            for url, key, model, state, found in [
+                (api.make_url("/v1"), "right-key", "coder", "ok", "serves coder"),
+                (api.make_url("/v1"), "right-key", "codr", "warning", "does not list codr"),
+                (api.make_url("/v2"), "right-key", "coder", "warning", "lists no models"),
+                (api.make_url("/v1"), "wrong-key", "coder", "failed", "does not accept"),
+                (api.make_url("/v1"), "", "coder", "failed", "OUR_KEY is not set"),
+                (f"http://127.0.0.1:{closed.getsockname()[1]}", "right-key", "coder", "failed", "cannot reach"),
+            ]:
+                monkeypatch.setenv("OUR_KEY", key)
+                policy = ["policy=openai", f"policy.base_url={url}", f"policy.model={model}"]
+                _, checks = await doctor(f"grader.url={server.url}", *policy, "policy.api_key_env=OUR_KEY")
+                assert checks["policy"]["state"] == state and found in checks["policy"]["found"]
+                assert "-key" not in json.dumps(checks)

@@ -1,0 +1,108 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from rlkernel.errors import UsageError
+from rlkernel.grading.config import MAX_SOURCE_BYTES
+from rlkernel.search.rewards import RewardConfig
+from rlkernel.training.rewards import KernelReward, compute_score, compute_score_batch
+from rlkernel.types import Rules
+from tests.grading.served import served
+
+THREE_TIMES_FASTER = pytest.approx(0.3 + 2)
+
+
+def reply(status):
+    return f"<think>Hm.</think>Here:\n```python\nclass ModelNew: ...  # {status}\n```"
+
+
+async def test_trl_rewards_follow_the_verdicts():
+    completions = [
+        reply("ok"),
+        [{"role": "assistant", "content": reply("wrong")}],
+        [{"role": "assistant", "content": [{"type": "text", "text": reply("ok")}]}],
+        reply("infra_error"),
+        reply("ok")[:-5],
+        reply("x" * MAX_SOURCE_BYTES),
+    ]
+    metrics = {}
+    async with served() as (server, grader):
+        rewards = await asyncio.to_thread(
+            KernelReward(server.url, Rules(precision="relaxed")),
+            prompts=[""] * 6,
+            completions=completions,
+            problem=list("abcdef"),
+            backend=["cpp", *[None] * 5],
+            trainer_state=object(),
+            log_metric=metrics.__setitem__,
+        )
+    assert rewards == [THREE_TIMES_FASTER, 0, THREE_TIMES_FASTER, None, 0, 0]
+    assert metrics["status/bad_reply"] == pytest.approx(2 / 6)
+    asked = {problem: (rules.backend, rules.precision) for problem, _, rules, _ in grader.calls}
+    assert asked == {"a": ("cpp", "relaxed")} | dict.fromkeys("bcd", ("cuda", "relaxed"))
+
+
+def test_a_dataset_without_problems_is_explained():
+    with pytest.raises(UsageError, match="`problem` column"):
+        KernelReward()(prompts=["p"], completions=["c"])
+
+
+async def test_grpo_trainer_takes_the_reward(tmp_path):
+    trl = pytest.importorskip("trl")
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    words = {"<pad>": 0, "<end>": 1, "go": 2, reply("ok"): 3, reply("wrong"): 4}  # a whole reply is one token
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel(words, unk_token="go")), pad_token="<pad>", eos_token="<end>"
+    )
+    shape = LlamaConfig(vocab_size=5, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    settings = trl.GRPOConfig(
+        str(tmp_path),
+        max_steps=1,
+        logging_steps=1,
+        per_device_train_batch_size=32,
+        num_generations=32,
+        max_completion_length=1,
+        use_cpu=True,
+        bf16=False,
+        report_to=[],
+        save_strategy="no",
+    )
+    async with served() as (server, grader):
+        trainer = trl.GRPOTrainer(
+            LlamaForCausalLM(shape),
+            KernelReward(server.url, reward=RewardConfig(speed=0)),
+            settings,
+            Dataset.from_list([{"prompt": "go", "problem": "the source"}]),
+            processing_class=tokenizer,
+        )
+        await asyncio.to_thread(trainer.train)
+    right = sum(kernel.split()[-1] == "ok" for _, kernel, _, _ in grader.calls)
+    assert right > 0
+    assert trainer.state.log_history[0]["reward"] == pytest.approx(0.3 * right / 32)
+
+
+async def test_verl_scores_have_the_same_keys_whatever_happened(monkeypatch):
+    async with served() as (server, grader):
+        monkeypatch.setenv("RLKERNEL_URL", server.url)
+        one = await asyncio.to_thread(
+            compute_score, data_source="s", solution_str=reply("ok"), ground_truth="a", extra_info=None, backend="cpp"
+        )
+        many = await asyncio.to_thread(
+            compute_score_batch,
+            data_sources=np.array(["s", "s"], dtype=object),
+            solution_strs=[reply("cheat"), reply("bad_problem")],
+            ground_truths=["b", "c"],
+            extra_infos=np.array([{"backend": "triton", "index": 0}, {"backend": None}], dtype=object),
+            backend="cpp",
+            reward={"cheat_penalty": 1},
+        )
+    assert [one, *many] == [
+        {"score": THREE_TIMES_FASTER, "acc": 1, "speedup": 3, "graded": 1},
+        {"score": -1, "acc": 0, "speedup": 0, "graded": 1},
+        {"score": 0, "acc": 0, "speedup": 0, "graded": 0},
+    ]
+    assert {problem: rules.backend for problem, _, rules, _ in grader.calls} == {"a": "cpp", "b": "triton", "c": "cpp"}
