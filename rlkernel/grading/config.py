@@ -39,9 +39,9 @@ class GraderConfig(Record):
     truth_share: float = Field(0.25, ge=0, le=0.9, description="of a device's memory, for problems and their truth")
 
     sandbox: bool = Field(True, description="false: run untrusted code unconfined")
-    timeout_s: PositiveFloat = Field(60, description="for each step of a candidate: import, set-up or a call")
+    timeout_s: PositiveFloat = Field(30, description="for each step of a candidate: import, set-up or a call")
     build_timeout_s: PositiveFloat = Field(600, description="for one build")
-    problem_timeout_s: PositiveFloat = Field(600, description="for each step of a reference")
+    problem_timeout_s: PositiveFloat = Field(300, description="for each step of a reference")
     memory_gb: PositiveFloat | None = Field(None, description="host memory of a candidate; default from the machine")
 
     def rules(self, backend: Backend) -> Rules:

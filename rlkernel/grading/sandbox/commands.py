@@ -7,8 +7,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from rlkernel.grading.sandbox import confine
@@ -40,6 +40,17 @@ class Commands:
         for group in self._groups:
             group.send(signal.SIGSTOP if paused else signal.SIGCONT)
 
+    @contextmanager
+    def pausing(self, group: Group) -> Iterator[None]:
+        """Meanwhile, `pause` holds for this group too."""
+        self._groups.add(group)
+        if self._paused:
+            group.send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._groups.remove(group)
+
     async def run(
         self, argv: Sequence[str], jail: Jail, limits: Limits, env: Mapping[str, str] | None = None
     ) -> Finished:
@@ -55,16 +66,13 @@ class Commands:
                 start_new_session=True,
             )
             group = Group(process.pid, jail.scratch, output.fileno())
-            self._groups.add(group)
             try:
                 if self.cores:
                     with suppress(ProcessLookupError):
                         os.sched_setaffinity(process.pid, self.cores)
-                if self._paused:
-                    group.send(signal.SIGSTOP)
-                timed_out, exceeded = await self._watch(process, group, limits)
+                with self.pausing(group):
+                    timed_out, exceeded = await self._watch(process, group, limits)
             finally:
-                self._groups.remove(group)
                 group.send(signal.SIGKILL)
                 returncode = await process.wait()
             return Finished(returncode, group.printed(_KEPT_OUTPUT_BYTES), timed_out, exceeded)

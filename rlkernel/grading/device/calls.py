@@ -1,0 +1,55 @@
+"""Calls a model on the clock. Baseline and kernel both go through here."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkernel.grading.device.arena import Arena, Description, Unportable, map_tensors, span
+from rlkernel.grading.device.devices import Device
+
+Region = Sequence[int]  # start and end, in an arena
+
+
+class LazyResult(Exception):
+    """A tensor subclass, which could do its work when it is first read."""
+
+
+def settle(result: Any) -> Any:
+    """Does now whatever a view has put off, so that it is part of the call's time."""
+
+    def dense(tensor: Tensor) -> Tensor:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            raise LazyResult(f"forward returned a {type(tensor).__name__}; it must return plain, computed tensors")
+        if tensor.layout != torch.strided:
+            raise Unportable(f"the result has the layout {tensor.layout}; only dense tensors can be compared")
+        if tensor.is_neg() or tensor.is_conj():
+            tensor = tensor.resolve_neg().resolve_conj()
+        if tensor.is_contiguous() or span(tensor.shape, tensor.stride()) == tensor.numel():
+            return tensor
+        return tensor.contiguous()
+
+    return map_tensors(dense, result)
+
+
+def timed_calls(
+    model: Callable[..., Any], inputs: Sequence[Any], device: Device, arena: Arena, regions: Sequence[Region]
+) -> tuple[list[float], list[Description]]:
+    """Calls `model` once on each of `inputs` with a cold L2, and copies each result to its region."""
+    results = []
+    gc.disable()
+    try:
+        device.begin_batch()
+        for arguments, region, interval in zip(inputs, regions, device.intervals, strict=False):
+            device.flush_cache()
+            interval.start()
+            result = settle(model(*arguments))
+            interval.stop()
+            results.append(arena.write(result, *region))
+            del result
+        device.drain()
+    finally:
+        gc.enable()
+    return [interval.elapsed_ms() for interval in device.intervals[: len(results)]], results

@@ -1,0 +1,116 @@
+"""The two kinds of device."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from rlkernel.grading.device import driver
+from rlkernel.grading.machine import memory_bytes
+
+MAX_CALLS = 16  # in one timed batch
+Mapping = tuple[int, Callable[[], None]]  # an address, and how to unmap it
+
+
+class HostInterval:
+    def start(self) -> None:
+        self._start = perf_counter()
+
+    def stop(self) -> None:
+        self._end = perf_counter()
+
+    def elapsed_ms(self) -> float:
+        return (self._end - self._start) * 1e3
+
+
+class Cpu:
+    place = torch.device("cpu")
+    architecture = None
+    batch_ms, batch_bytes = 4.0, 16 << 20
+
+    def __init__(self) -> None:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        self.name = model[1] if model else platform.machine()
+        self.intervals = [HostInterval() for _ in range(MAX_CALLS)]
+        self._ballast = torch.zeros(4 << 20, dtype=torch.uint8)  # twice the largest L2 of a server core
+
+    def memory_bytes(self) -> int:
+        return memory_bytes()
+
+    def create_memory(self, size: int) -> int:
+        descriptor = os.memfd_create("arena", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return descriptor
+
+    def map_memory(self, descriptor: int, size: int) -> Mapping:
+        mapped = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        return ctypes.addressof(ctypes.c_char.from_buffer(mapped)), mapped.close
+
+    def begin_batch(self) -> None:
+        pass
+
+    def flush_cache(self) -> None:
+        self._ballast.add_(1)  # a plain fill may bypass the cache
+
+    def drain(self) -> None:
+        pass
+
+    def trim(self) -> None:
+        pass
+
+
+class Gpu:
+    place = torch.device("cuda", 0)
+    batch_ms, batch_bytes = 20.0, 1 << 30
+
+    def __init__(self) -> None:
+        properties = torch.cuda.get_device_properties(0)
+        self.name: str = properties.name
+        self.architecture = f"sm_{properties.major}{properties.minor}"
+        self._ballast = torch.zeros(max(256 << 20, 2 * properties.L2_cache_size) // 4, dtype=torch.int32, device="cuda")
+        self.intervals = [driver.Interval() for _ in range(MAX_CALLS)]
+
+    def memory_bytes(self) -> int:
+        return int(torch.cuda.get_device_properties(0).total_memory)
+
+    def create_memory(self, size: int) -> int:
+        self.trim()
+        return driver.create_memory(size)
+
+    def map_memory(self, descriptor: int, size: int) -> Mapping:
+        address = driver.map_memory(descriptor, size)
+        return address, lambda: driver.unmap_memory(address, size)
+
+    def begin_batch(self) -> None:
+        """Keeps the card busy while a host that has just woken queues the first call."""
+        for _ in range(4):
+            self.flush_cache()
+
+    def flush_cache(self) -> None:
+        driver.raise_launch_error()
+        driver.unpin_l2()
+        self._ballast.zero_()
+
+    def drain(self) -> None:
+        driver.raise_launch_error()
+        torch.cuda.synchronize()
+
+    def trim(self) -> None:
+        """Hands cached memory back where it is enough to matter to the other process on the card."""
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > self.memory_bytes() // 10:
+            torch.cuda.empty_cache()
+
+
+Device = Cpu | Gpu
+
+
+def open_device(gpu: bool) -> Device:
+    return Gpu() if gpu else Cpu()

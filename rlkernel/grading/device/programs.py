@@ -1,0 +1,121 @@
+"""Loads a problem or a kernel, under the same settings in judge and runner."""
+
+import importlib.util
+import os
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlkernel.grading.device.arena import map_tensors
+from rlkernel.types import Precision
+
+HALF_DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
+TRITON_CACHE = "triton-cache"  # relative, as the cache names its own files and moves between folders
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_SOURCE_FILES = ("kernel.py", "problem.py")
+
+
+def preload_triton() -> None:
+    """Does once, before forking, what each process would do before its first Triton kernel."""
+    os.environ["TRITON_CACHE_DIR"] = TRITON_CACHE
+    with suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def load_program(source: str, name: str) -> ModuleType:
+    """Imports `source` from a real file in the working folder, which Triton and tracebacks need."""
+    path = Path(f"{name}.py").absolute()
+    path.write_text(source.removeprefix("\ufeff"), encoding="utf-8", errors="replace")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def reset_settings(precision: Precision, default_dtype: torch.dtype = torch.float32) -> None:
+    """PyTorch's defaults, with TF32 in matrix products too on the relaxed track."""
+    torch.set_grad_enabled(False)
+    torch.set_default_dtype(default_dtype)
+    torch.set_default_device(None)
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
+    torch.set_float32_matmul_precision("highest")
+    torch.set_flush_denormal(False)
+    allow_tf32(matmul=precision == "relaxed", convolution=True)
+    torch.backends.cudnn.enabled = True
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.deterministic = False
+
+
+def allow_tf32(*, matmul: bool, convolution: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = matmul
+    torch.backends.cudnn.allow_tf32 = convolution
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def disable_functional_dropout() -> None:
+    """For the life of the process. `nn.Dropout` and its kin call these functions too."""
+    for name in _DROPOUTS:
+        setattr(nn.functional, name, _no_dropout)
+    attention = nn.functional.scaled_dot_product_attention
+
+    def without_dropout(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *rest: Any, **options: Any
+    ) -> torch.Tensor:
+        return attention(query, key, value, attn_mask, 0.0, *rest, **options)
+
+    nn.functional.scaled_dot_product_attention = without_dropout  # type: ignore[assignment]
+
+
+def _no_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    return input
+
+
+def cast(value: Any, place: torch.device, dtype: torch.dtype | None) -> Any:
+    """Moves every tensor to `place`, and the floating-point ones to `dtype`."""
+    return map_tensors(lambda t: t.detach().to(place, dtype if t.is_floating_point() else None), value)
+
+
+def construct(
+    model_class: Callable[..., Any], problem: ModuleType, seed: int, place: torch.device, dtype: torch.dtype | None
+) -> nn.Module:
+    """As KernelBench does it: seeded, on the CPU, then moved, and left in training mode. Dropout is off."""
+    seed_everything(seed)
+    arguments = cast(problem.get_init_inputs(), place, dtype)
+    seed_everything(seed)
+    model = model_class(*arguments)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.eval()
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = 0.0
+    return model.to(device=place, dtype=dtype)
+
+
+def explain(error: BaseException) -> str:
+    """The exception, after the lines of the kernel or problem that led to it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(_SOURCE_FILES)]
+    where = [f"line {frame.lineno}, in {frame.name}: {(frame.line or '')[:200]}\n" for frame in frames[-3:]]
+    text = "".join(traceback.format_exception_only(error))
+    for advice in ("\nSearch for `cudaError", "\nCUDA kernel errors might be", "\nException raised from"):
+        text = text.partition(advice)[0]
+    text = text if len(text) <= 1200 else f"{text[:500]}\n...\n{text[-700:]}"
+    return ("".join(where) + text).replace(f"{Path.cwd()}/", "").strip()

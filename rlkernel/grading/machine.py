@@ -1,0 +1,45 @@
+"""This job's share of the machine: its cores, memory and cards."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cores() -> list[int]:
+    """Those that the job may run on, no more of them than its CPU quota pays for."""
+    allowed = sorted(os.sched_getaffinity(0))
+    quotas = [int(quota) / int(period) for quota, period in _cgroup_values("", "cpu.max") if quota != "max"]
+    return allowed[: max(1, int(min([len(allowed), *quotas])))]
+
+
+def memory_bytes() -> int:
+    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for (limit,) in limits if limit != "max")])
+
+
+def visible_gpus() -> list[str]:
+    """One value of CUDA_VISIBLE_DEVICES for each card that the job may use."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [card.strip() for card in named.split(",") if card.strip() and not card.strip().startswith("-")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+
+
+def _cgroup_values(controller: str, name: str) -> list[list[str]]:
+    """The words of one control file, in our cgroup and in each above it."""
+    values = []
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers == controller:
+                own = Path(path.lstrip("/"))
+                files = [_CGROUPS / controller / folder / name for folder in (own, *own.parents)]
+                values += [file.read_text().split() for file in files if file.exists()]
+    return values

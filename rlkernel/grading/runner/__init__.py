@@ -1,0 +1,1 @@
+"""A runner loads one candidate and is thrown away. Nothing that it says is believed unchecked."""

@@ -1,0 +1,57 @@
+"""Forks and supervises scouts. It lives in a host process."""
+
+import base64
+import os
+from typing import Annotated
+
+from pydantic import Field
+
+from rlkernel.grading import machine
+from rlkernel.grading.build.types import BuildSpec
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.device.programs import TRITON_CACHE, explain, preload_triton
+from rlkernel.grading.hosts import Notify
+from rlkernel.grading.jobs import Scouted
+from rlkernel.grading.sandbox.child import Child, ChildFailed
+from rlkernel.grading.sandbox.jail import Limits
+from rlkernel.grading.workshop.scout import Scout
+from rlkernel.types import Record, Rules
+
+_TRITON_PATIENCE = 4  # times a candidate's limit, since all its compiles happen here
+
+
+class _Report(Record):
+    specs: list[BuildSpec]
+    files: dict[Annotated[str, Field(pattern=rf"^{TRITON_CACHE}/\w+/\w[\w.-]*$", max_length=250)], str] = Field(
+        max_length=2000
+    )
+
+
+class ScoutService:
+    def __init__(self, config: GraderConfig, cores: list[int], notify: Notify) -> None:
+        self._config, self._cores, self._notify = config, cores, notify
+        self._scout: Child | None = None
+        self._memory_bytes = min(machine.memory_bytes() // 4, 8 << 30)
+        os.sched_setaffinity(0, cores)
+
+    def scout(self, problem: str, kernel: str, rules: Rules, architecture: str | None) -> Scouted:
+        """Tells the caller the scout's process group, so that timing can pause it."""
+        seconds = self._config.timeout_s
+        if architecture and "triton" in kernel:
+            preload_triton()
+            seconds *= _TRITON_PATIENCE
+        limits = Limits(seconds, self._memory_bytes)
+        self._scout = Child(lambda _: Scout(), explain, limits, self._cores, gpu=False, confined=self._config.sandbox)
+        try:
+            self._notify(self._scout.group)
+            report = _Report.model_validate(self._scout.call("find", problem, kernel, rules.precision, architecture))
+            return Scouted(report.specs, {name: base64.b64decode(text) for name, text in report.files.items()})
+        except (ChildFailed, ValueError):
+            return Scouted()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if scout := self._scout:
+            self._scout = None
+            scout.reap()
