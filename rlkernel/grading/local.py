@@ -2,24 +2,23 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 from rlkernel.errors import MachineError
 from rlkernel.grading import shares
 from rlkernel.grading.build.builder import Builder
 from rlkernel.grading.build.types import Build, BuildSpec
 from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.dispatch import Dispatcher
 from rlkernel.grading.hosts import Host
 from rlkernel.grading.jobs import Hardware, Job, Scouted
-from rlkernel.grading.memo import Memo
 from rlkernel.grading.sandbox.commands import Commands
 from rlkernel.grading.sandbox.jail import require_sandbox
 from rlkernel.grading.scheduler import Scheduler
 from rlkernel.grading.shares import Share
-from rlkernel.types import Backend, Rules, Verdict, Vetting
+from rlkernel.types import Rules, Verdict, Vetting
 
 # Memory that is freed stays with the process. Page faults would otherwise be most of a short kernel's time.
 _STEADY_HEAP = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 30}"}
@@ -115,50 +114,24 @@ class LocalStation:
                 self._pause(False)
 
 
-class LocalGrader:
+class LocalGrader(Dispatcher):
     """A `Grader`, for `async with`. A back end's processes start with its first job."""
 
     def __init__(self, config: GraderConfig | None = None) -> None:
+        super().__init__()
         self._config = config or GraderConfig()
-        self._started: Memo[Scheduler] = Memo(2)
-        self._schedulers: list[Scheduler] = []
         self._workshops: list[LocalWorkshop] = []
-        self._stations: list[LocalStation] = []
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        for task in self._started.tasks:
-            task.cancel()
-        await asyncio.gather(*(scheduler.close() for scheduler in self._schedulers))
-        await asyncio.gather(*(one.close() for one in self._workshops), *(one.close() for one in self._stations))
-
-    async def start(self, backend: Backend) -> None:
-        """Raises at once what the first job would: no GPU, no sandbox."""
-        await self._scheduler(backend)
-
-    async def vet(self, problem: str, rules: Rules) -> Vetting:
-        return await (await self._scheduler(rules.backend)).vet(problem, rules)
-
-    async def grade(self, problem: str, kernel: str, rules: Rules, *, fresh: bool = False) -> Verdict:
-        return await (await self._scheduler(rules.backend)).grade(problem, kernel, rules, fresh=fresh)
-
-    def stats(self) -> dict[str, int]:
-        total: Counter[str] = Counter()
-        for scheduler in self._schedulers:
-            total.update(scheduler.stats())
-        return dict(total)
-
-    async def _scheduler(self, backend: Backend) -> Scheduler:
-        gpu = backend != "cpp"
-        return await self._started.get(gpu, lambda: self._assemble(gpu))
 
     async def _assemble(self, gpu: bool) -> Scheduler:
         parts, build_cores = shares.divide(self._config, gpu)
         scheduler, workshop = Scheduler(), LocalWorkshop(self._config, build_cores)
         stations = [LocalStation(self._config, share, self._pause_builds) for share in parts]
         scheduler.add_workshop(workshop)
+
+        async def close() -> None:
+            await scheduler.close()
+            await asyncio.gather(workshop.close(), *(station.close() for station in stations))
+
         try:
             await workshop.start()
             results = await asyncio.gather(*map(scheduler.add_station, stations), return_exceptions=True)
@@ -166,13 +139,12 @@ class LocalGrader:
             if len(errors) == len(stations):
                 raise errors[0]
         except BaseException:
-            await asyncio.gather(scheduler.close(), workshop.close(), *(station.close() for station in stations))
+            await close()
             raise
         for error in errors:
             _log.warning("a card is set aside: %s", error)
-        self._schedulers.append(scheduler)
+        self._cleanup.push_async_callback(close)
         self._workshops.append(workshop)
-        self._stations += stations
         return scheduler
 
     def _pause_builds(self, paused: bool) -> None:

@@ -44,6 +44,7 @@ class Scheduler:
         self.hardware: Hardware | None = None
         self._patience_s = patience_s
         self._workshops: dict[Workshop, int] = {}  # with the number of calls that each is serving
+        self._builders: dict[Workshop, int] = {}
         self._stations: dict[Station, asyncio.Task[None]] = {}
         self._set_aside = 0
         self._last_failure = "there is no device to grade on"
@@ -54,11 +55,19 @@ class Scheduler:
         self._vettings: Memo[Vetting] = Memo(4096)
         self._runtimes: Memo[bytes] = Memo(1)
 
-    def add_workshop(self, workshop: Workshop) -> None:
+    def add_workshop(self, workshop: Workshop, builders: int = 1) -> None:
+        """Work is shared in proportion to `builders`."""
         self._workshops.setdefault(workshop, 0)
+        self._builders[workshop] = builders
 
     def remove_workshop(self, workshop: Workshop) -> None:
         self._workshops.pop(workshop, None)
+        self._builders.pop(workshop, None)
+
+    def remove_station(self, station: Station) -> None:
+        """Its job in hand goes to another."""
+        if task := self._stations.pop(station, None):
+            task.cancel()
 
     async def add_station(self, station: Station) -> None:
         """Starts it. Raises `MachineError` if it fails, or is unlike the first: its speedups would not compare."""
@@ -163,7 +172,9 @@ class Scheduler:
         tried: list[Workshop] = []
         while True:
             await self._await_any(self._workshops)
-            workshop = min(self._workshops, key=lambda one: (tried.count(one), self._workshops[one]))
+            workshop = min(
+                self._workshops, key=lambda one: (tried.count(one), self._workshops[one] / self._builders[one])
+            )
             self._workshops[workshop] += 1
             try:
                 return await do(workshop)
@@ -214,6 +225,9 @@ class Scheduler:
                 key, streak = errand.key, streak + 1 if errand.key == key else 1
                 try:
                     result = await errand.do(station)
+                except asyncio.CancelledError:
+                    self._retry(errand, MachineError("its device was removed"))
+                    raise
                 except Exception as error:
                     self._retry(errand, error)
                     failed.append(errand)
@@ -229,7 +243,7 @@ class Scheduler:
             _log.warning("a device is set aside: %s", error)
             self._set_aside, self._last_failure = self._set_aside + 1, f"every device has failed; the last: {error}"
         finally:
-            del self._stations[station]
+            self._stations.pop(station, None)
 
     def _retry(self, errand: _Errand, error: Exception) -> None:
         errand.failures += 1
