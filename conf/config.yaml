@@ -5,4 +5,5 @@ defaults:
   - policy: null
   - search: null
   - grader: null
+  - card: null
   - experiment: null

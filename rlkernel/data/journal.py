@@ -10,7 +10,7 @@ from typing import Any
 from rlkernel.data.database import Database, open_database
 from rlkernel.data.records import Branch, Call, ProblemState, RunInfo, StoredVerdict
 from rlkernel.errors import UsageError
-from rlkernel.types import Attempt, Idea, Problem, Reply, Technique, Verdict, Vetting
+from rlkernel.types import Attempt, Idea, Problem, Reply, Status, Technique, Verdict, Vetting
 
 PAGE_SIZE = 256
 
@@ -39,9 +39,18 @@ class Journal:
     def info(self) -> RunInfo:
         return RunInfo.model_validate_json(self.database.execute("SELECT value FROM facts WHERE key = 'run'")[0][0])
 
+    def selection(self, key: str) -> list[str] | None:
+        """The hashes of the problems that were last chosen, if the settings that `key` stands for chose them."""
+        rows = self.database.execute("SELECT value FROM facts WHERE key = 'selection'")
+        return json.loads(rows[0][0]).get(key) if rows else None
+
     def problem_ids(self) -> dict[str, str]:
         """By hash, in the order that the problems joined the run."""
         return {row[0]: row[1] for row in self.database.execute("SELECT hash, id FROM problems ORDER BY rowid")}
+
+    def rounds_done(self) -> dict[str, int]:
+        """By problem hash."""
+        return {row[0]: row[1] for row in self.database.execute("SELECT hash, rounds_done FROM problems")}
 
     def problem(self, problem_hash: str) -> ProblemState:
         (row,) = self.database.execute("SELECT * FROM problems WHERE hash = ?", problem_hash)
@@ -78,6 +87,12 @@ class Journal:
         where = """problem_hash = ? AND earned_speedup IS NOT NULL AND excluded_by IS NULL
                    AND round <= coalesce(?, round) ORDER BY earned_speedup DESC, a.id LIMIT ?"""
         return self._attempts(where, problem_hash, last_round, limit)
+
+    def working_groups(self, problem_hash: str, round_: int) -> set[str]:
+        """The groups of that round with a kernel that may win."""
+        sql = """SELECT group_id FROM attempts INDEXED BY attempts_by_round
+                 WHERE problem_hash = ? AND round = ? AND earned_speedup IS NOT NULL AND excluded_by IS NULL"""
+        return {row[0] for row in self.database.execute(sql, problem_hash, round_)}
 
     def lineage(self, attempt: Attempt) -> list[Attempt]:
         """From its oldest ancestor down to the attempt."""
@@ -121,6 +136,16 @@ class Journal:
         """By problem, the most that its calls can have cost."""
         sql = "SELECT problem_hash, total(cost_usd) + total(unbilled_usd) + total(held_usd) FROM calls GROUP BY 1"
         return {row[0]: row[1] for row in self.database.execute(sql)}
+
+    def has_round_in_progress(self) -> bool:
+        return bool(self.database.execute("SELECT 1 FROM problems WHERE plan IS NOT NULL LIMIT 1"))
+
+    def to_regrade(self, problem_hash: str, before_grading: int, status: Status | None) -> list[str]:
+        """The ids of the kernels whose newest verdict is from an earlier grading, and has `status` if one is given."""
+        sql = """SELECT a.id FROM attempts a JOIN verdicts ON seq = verdict_seq
+                 WHERE problem_hash = ? AND grading < ? AND status = coalesce(?, status)
+                     AND a.id IN (SELECT attempt_id FROM kernels) ORDER BY round, a.id"""
+        return [row[0] for row in self.database.execute(sql, problem_hash, before_grading, status)]
 
     def has_results(self) -> bool:
         """Whether anything was paid for or measured."""

@@ -40,7 +40,7 @@ class RunInfo(Record):
     rounds: int
     budget_usd: float | None = None
     fixed: dict[str, Any] = Field({})  # by config key, the settings that a resumed run must keep
-    inputs: dict[str, Any] = Field({})  # the settings that last chose the problems, and the hashes that they chose
+    brief: bool = False  # its prompts have no example and no tuning notes
     card: Card | None = None
     station: Station | None = None
     grading: int = 0  # how many regrades have begun

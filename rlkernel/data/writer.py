@@ -41,6 +41,9 @@ class JournalWriter(Journal):
     def update_info(self, **changes: Any) -> None:
         self.set_info(self.info().model_copy(update=changes))
 
+    def set_selection(self, key: str, problem_hashes: list[str]) -> None:
+        self.database.execute("REPLACE INTO facts VALUES ('selection', ?)", to_json({key: problem_hashes}))
+
     def add_problem(self, problem: Problem) -> None:
         sql = "INSERT OR IGNORE INTO problems (hash, id, origin, level, source) VALUES (?, ?, ?, ?, ?)"
         self.database.execute(

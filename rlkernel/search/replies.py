@@ -5,9 +5,10 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from rlkernel.types import Idea, Technique
+from rlkernel.types import Idea, Reply, Technique
 
 MAX_IDEA_CHARS = 4000
+MAX_KERNEL_BYTES = 1_000_000  # within what a grader takes
 SAME_IDEA_OVERLAP = 0.9
 
 _OPENING_FENCE = re.compile(r"(?<![`~])(`{3,}|~{3,})[^`~]*$")
@@ -31,6 +32,36 @@ _TECHNIQUE_WORDS = {
     Technique.FUSION: r"\bfus(?:e|ing|ion)|epilogue",
     Technique.ALGORITHM: r"algorithm|online|winograd|\bfft|welford|implicit.gemm|(?:single|one).pass",
 }
+_TOO_LONG = "The prompt is too long for the model, even when shortened."
+_UNFINISHED = {
+    "length": "The reply was cut off.",
+    "refused": "The model refused.",
+    "error": "The provider gave an error in place of a reply.",
+}
+
+
+def read_kernel(reply: Reply | None) -> tuple[str | None, str]:
+    """The kernel, or else why the reply is a `bad_reply`. None stands for a prompt that was too long."""
+    if reply is None or reply.finish != "stop":
+        return None, _UNFINISHED[reply.finish] if reply else _TOO_LONG
+    code = extract_kernel(reply.text)
+    if code is None:
+        return None, "The reply has no complete code block that defines ModelNew."
+    if len(code.encode(errors="replace")) > MAX_KERNEL_BYTES:
+        return None, f"The kernel is over {MAX_KERNEL_BYTES:,} bytes long."
+    return code, ""
+
+
+def read_ideas(reply: Reply | None, tried: Iterable[Idea], limit: int) -> tuple[list[Idea], str]:
+    """Up to `limit` new ideas, or else why there are none. A list that was cut off loses only its last."""
+    if reply is None:
+        return [], _TOO_LONG
+    listed = extract_ideas(reply.text) if reply.finish in ("stop", "length") else []
+    if reply.finish == "length":
+        listed = listed[:-1]
+    if ideas := drop_repeats(listed, tried, limit):
+        return ideas, ""
+    return [], "Every idea was a repeat." if listed else _UNFINISHED.get(reply.finish, "The reply lists no ideas.")
 
 
 def extract_kernel(text: str) -> str | None:

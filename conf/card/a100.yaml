@@ -1,0 +1,2 @@
+hardware: NVIDIA A100
+architecture: sm_80

@@ -1,0 +1,2 @@
+hardware: NVIDIA B200
+architecture: sm_100

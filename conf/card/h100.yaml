@@ -1,0 +1,2 @@
+hardware: NVIDIA H100
+architecture: sm_90

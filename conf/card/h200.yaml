@@ -1,0 +1,2 @@
+hardware: NVIDIA H200
+architecture: sm_90

@@ -1,0 +1,2 @@
+hardware: NVIDIA L40S
+architecture: sm_89

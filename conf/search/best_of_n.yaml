@@ -1,0 +1,1 @@
+name: best_of_n

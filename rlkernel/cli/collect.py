@@ -1,0 +1,71 @@
+"""`rlkernel collect`: search for fast kernels, and store every attempt."""
+
+from pydantic import Field
+
+from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.collection import CollectConfig, Collected, collect
+from rlkernel.collection.estimate import REPLY_TOKENS, estimate
+from rlkernel.data.dataset import DATASET_NAME
+from rlkernel.report.progress import overview, plain
+from rlkernel.search.tasks import Stop
+
+MAX_PROBLEMS_SHOWN = 50
+
+
+class Config(CollectConfig):
+    dry_run: bool = Field(False, description="true: only show the first prompts, and estimate the cost")
+
+
+def run(config: Config) -> int:
+    if config.dry_run:
+        _dry_run(config)
+        return 0
+    try:
+        with live_progress() as watch:
+            collected = run_until_signal(collect(config, watch=watch))
+    except Interrupted as interrupted:
+        return interrupted.exit_code
+    console = output()
+    console.print(overview(collected.summary, MAX_PROBLEMS_SHOWN))
+    for line in what_next(config, collected):
+        console.print(plain(line), soft_wrap=True)
+    return 0
+
+
+def what_next(config: CollectConfig, collected: Collected) -> list[str]:
+    summary, stops = collected.summary, collected.outcome.stops
+    lines = [f"Dataset: {config.run_dir / DATASET_NAME} ({summary.attempts:,} rows)"] if summary.attempts else []
+    lines += [text[:1].upper() + text[1:] + "." for text in collected.outcome.instructions]
+    if summary.ungraded or stops[Stop.GRADER]:
+        when = " once the replies are in" if summary.pending_replies else ""
+        without = ", without only=replies," if config.only == "replies" else ""
+        lines.append(
+            f"To grade,{when} copy {config.run_dir} to a machine that can, and run the same command{without} there."
+        )
+    if stops[Stop.POLICY]:
+        lines.append("For the next replies, run the same command without only=grades, where the policy can be reached.")
+    for key, halted in (
+        ("usd", stops[Stop.BUDGET] + stops[Stop.FIRST_ROUNDS]),
+        ("problem_usd", stops[Stop.PROBLEM_BUDGET]),
+    ):
+        if halted:
+            lines.append(
+                f"budget.{key} stopped {halted:,} of the problems, as it must cover the most that a call can cost: "
+                "raise it, or lower policy.max_tokens, to go on."
+            )
+    return lines
+
+
+def _dry_run(config: Config) -> None:
+    found = estimate(config)
+    for purpose, messages in found.first_prompts.items():
+        for message in messages:
+            print(f"===== first {purpose} prompt: {message['role']} =====\n{plain(message['content'])}\n")
+    calls = " and ".join(f"{count:,} {purpose} calls" for purpose, count in found.calls.items())
+    print(f"{found.problems:,} problems, {config.search.rounds} rounds: about {calls}. Nothing was sent or stored.")
+    if found.likely_usd is None or found.full_length_usd is None:
+        print("The cost is unknown: give policy.input_usd_per_mtok= and policy.output_usd_per_mtok=.")
+    else:
+        assumed = " and ".join(f"{REPLY_TOKENS[purpose]:,} ({purpose})" for purpose in found.calls)
+        print(f"Estimated cost: ${found.likely_usd:,.2f}, if replies take {assumed} tokens, reasoning included.")
+        print(f"If every reply runs to policy.max_tokens: ${found.full_length_usd:,.2f}.")

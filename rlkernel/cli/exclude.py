@@ -1,0 +1,23 @@
+"""`rlkernel exclude`: leave an attempt and its descendants out of the dataset and the search."""
+
+from pydantic import Field
+
+from rlkernel.data.dataset import write_dataset
+from rlkernel.data.writer import write_journal
+from rlkernel.search.config import UserPath
+from rlkernel.types import Record
+
+
+class Config(Record):
+    run_dir: UserPath
+    id: str = Field(description="of the attempt")
+    undo: bool = Field(False, description="true: take them back")
+
+
+def run(config: Config) -> None:
+    with write_journal(config.run_dir) as journal:
+        attempt = journal.find(config.id)
+        count = journal.restore(attempt) if config.undo else journal.exclude(attempt.id)
+        journal.database.commit()
+        rows = write_dataset(journal, config.run_dir)
+    print(f"{'Restored' if config.undo else 'Excluded'} {count:,} of the attempts. The dataset has {rows:,} rows.")

@@ -1,0 +1,48 @@
+"""`rlkernel regrade`: grade a run's kernels again, here, with no model calls."""
+
+from pydantic import Field
+
+from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.collection.upkeep import Watcher, upkeep
+from rlkernel.data.records import RunInfo
+from rlkernel.data.summary import Summary, summarize
+from rlkernel.data.writer import write_journal
+from rlkernel.errors import UsageError
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.connect import open_grader
+from rlkernel.report.progress import overview
+from rlkernel.search.config import UserPath
+from rlkernel.search.regrade import Only, regrade
+from rlkernel.types import Record
+
+
+class Config(Record):
+    run_dir: UserPath
+    only: Only = Field("all", description="infra_error: only the kernels on which the grader failed")
+    grader: GraderConfig = GraderConfig()
+
+
+def run(config: Config) -> int:
+    try:
+        with live_progress() as watch:
+            graded, summary = run_until_signal(_regrade(config, watch))
+    except Interrupted as interrupted:
+        return interrupted.exit_code
+    output().print(overview(summary))
+    print(f"Graded {graded:,} of the kernels again. Their old verdicts are kept.")
+    return 0
+
+
+async def _regrade(config: Config, watch: Watcher) -> tuple[int, Summary]:
+    with write_journal(config.run_dir) as journal:
+        grader = _under_the_runs_rules(config.grader, journal.info())
+        async with upkeep(journal, config.run_dir, [watch]):
+            return await regrade(journal, lambda: open_grader(grader), config.only), summarize(journal)
+
+
+def _under_the_runs_rules(grader: GraderConfig, info: RunInfo) -> GraderConfig:
+    kept = {key.removeprefix("grader."): value for key, value in info.fixed.items() if key.startswith("grader.")}
+    for key in sorted(grader.model_fields_set & kept.keys()):
+        if getattr(grader, key) != kept[key]:
+            raise UsageError(f"the kernels were written for grader.{key}={kept[key]}, which a regrade keeps")
+    return grader.model_copy(update=kept)

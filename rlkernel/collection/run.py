@@ -1,0 +1,130 @@
+"""Opens what a run needs, runs the search, and keeps the dataset and the watchers up to date."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from rlkernel.collection.config import CollectConfig
+from rlkernel.collection.inputs import Inputs, load_inputs, selection_key
+from rlkernel.collection.upkeep import Watcher, upkeep
+from rlkernel.data.database import JOURNAL_NAME
+from rlkernel.data.records import RunInfo
+from rlkernel.data.summary import Summary, summarize
+from rlkernel.data.writer import write_journal
+from rlkernel.errors import MachineError, UsageError
+from rlkernel.grading.connect import open_grader
+from rlkernel.grading.machine import visible_gpus
+from rlkernel.policy import GpuTurns, PolicyConfig, open_policy
+from rlkernel.policy.service import Service
+from rlkernel.report.tracking import track
+from rlkernel.search.prompts import Prompter
+from rlkernel.search.resume import begin_run
+from rlkernel.search.run import Outcome, Services, run_search
+from rlkernel.search.strategies import load_strategy
+
+
+@dataclass(frozen=True)
+class Collected:
+    summary: Summary
+    outcome: Outcome
+
+
+async def collect(
+    config: CollectConfig,
+    *,
+    inputs: Inputs | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    watch: Watcher | None = None,
+) -> Collected:
+    """Begins or resumes the run in `config.run_dir`, and takes it as far as this machine can.
+
+    `inputs` replaces the config's problems. `fixed` names more settings that a resumed run must keep.
+    `watch` is called about once a second.
+    """
+    load_strategy(config.search.name)
+    Prompter(config.search)
+    if not (config.run_dir / JOURNAL_NAME).exists():  # a mistake should leave no folder behind
+        inputs = inputs or load_inputs(config)
+        _check_new_run(config)
+    async with AsyncExitStack() as stack:
+        journal = stack.enter_context(write_journal(config.run_dir, create=True))
+        inputs = inputs or load_inputs(config, journal)
+        hashes = begin_run(journal, _run_info(config, fixed or {}), inputs.problems, inputs.starts)
+        journal.set_selection(selection_key(config), hashes)
+        info = journal.info()
+        grades_here = _grades_here(config, knows_card=bool(info.card or info.station))
+
+        watchers = [watch] if watch else []
+        if config.wandb.project:
+            watchers.append(stack.enter_context(track(config.wandb, info, config.run_dir)))
+        await stack.enter_async_context(upkeep(journal, config.run_dir, watchers))
+
+        turns = GpuTurns(config.grader, config.backend) if grades_here else GpuTurns.without_timing()
+        opening = None if config.only == "grades" else open_policy(config.policy, config.run_dir, turns)
+        services = Services(
+            policy=await stack.enter_async_context(opening) if opening else None,
+            grader=(lambda: open_grader(turns.grader_config)) if grades_here else None,
+            calls_at_once=_calls_at_once(config.policy),
+            grading_turn=turns.grading,
+            grace_s=config.grace_s,
+        )
+        outcome = await run_search(journal, hashes, config.search, config.budget, services)
+        return Collected(summarize(journal), outcome)
+
+
+def _run_info(config: CollectConfig, fixed: Mapping[str, Any]) -> RunInfo:
+    return RunInfo(
+        id=uuid.uuid4().hex[:16],
+        rules=config.grader.rules(config.backend),
+        reward=config.reward,
+        rounds=config.search.rounds,
+        budget_usd=config.budget.usd,
+        fixed=config.fixed_settings() | dict(fixed),
+        brief=config.search.brief,
+        card=config.card if config.card.hardware else None,
+    )
+
+
+def _check_new_run(config: CollectConfig) -> None:
+    if config.only == "grades" and not config.search.start:
+        raise UsageError(f"only=grades has nothing to grade: {config.run_dir} is not a run")
+    if config.only != "grades":
+        _check_keys(config.policy)
+    _grades_here(config, knows_card=bool(config.card.hardware))
+
+
+def _check_keys(policy: PolicyConfig) -> None:
+    if policy.name == "openai" or policy.submit:
+        Service.of(policy).read_key()
+    for member in filter(None, [policy.ideas, *policy.mix.values()]):
+        _check_keys(member)
+
+
+def _grades_here(config: CollectConfig, knows_card: bool) -> bool:
+    """Whether kernels are graded now. They can be left for later only where the prompts can name the hardware."""
+    declare = "card.hardware=NAME" if config.backend == "cpp" else "card=h100"
+    if config.only == "replies":
+        if not knows_card:
+            raise UsageError(f"only=replies needs to know what the kernels will run on: declare it, as in {declare}")
+        return False
+    if config.grader.name != "local" or config.grader.url:
+        return True
+    if config.backend == "cpp":
+        able, lack = bool(shutil.which(os.environ.get("CXX", "c++"))), "no C++ compiler: install g++"
+    else:
+        able, lack = bool(visible_gpus()), "no GPU: use backend=cpp"
+    if not able and (config.only == "grades" or not knows_card):
+        raise MachineError(
+            f"this machine has {lack}, name a reward server with grader.url=, or store replies to grade elsewhere "
+            f"with {declare}"
+        )
+    return able
+
+
+def _calls_at_once(policy: PolicyConfig) -> int:
+    """No more than the policy takes, since a call that is lost while it queues there would count as paid."""
+    return sum(map(_calls_at_once, policy.mix.values())) or policy.concurrency

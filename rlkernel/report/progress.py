@@ -1,0 +1,98 @@
+"""A run's summary, laid out for a terminal."""
+
+import re
+
+from rich.console import Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from rlkernel.data.summary import ProblemSummary, Summary
+
+
+def plain(text: str, style: str = "") -> Text:
+    """What a model or a kernel wrote stays text: it is not markup, and cannot drive the terminal."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text), style)
+
+
+def one_line(summary: Summary) -> str:
+    problems, rounds = summary.problems, summary.run.rounds
+    parts = [
+        f"{sum(min(problem.rounds_done, rounds) for problem in problems)}/{rounds * len(problems)} rounds",
+        f"{summary.attempts:,} attempts",
+        f"{sum(problem.best is not None for problem in problems)}/{len(problems)} problems solved",
+    ]
+    if summary.ungraded:
+        parts.append(f"{summary.ungraded:,} to grade")
+    if summary.pending_replies:
+        parts.append(f"{summary.pending_replies:,} replies pending")
+    return ", ".join([*parts, _money(summary)])
+
+
+def overview(summary: Summary, max_problems: int | None = None, *, ideas: bool = True) -> Group:
+    """Each problem's best kernel, then the totals. With `max_problems`, those in progress are shown first."""
+    shown = summary.problems
+    if max_problems is not None and len(shown) > max_problems:
+        shown = sorted(shown, key=lambda problem: (bool(problem.note), not problem.attempts))[:max_problems]
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("round", "ok", "speedup", "ms"))
+    table = Table(Column("problem", overflow="fold"), *numbers, Column("best kernel", overflow="fold"), box=None)
+    for problem in shown:
+        table.add_row(*_cells(problem, summary.run.rounds, ideas))
+    hidden = len(summary.problems) - len(shown)
+    lines = [f"and {hidden:,} more problems"] if hidden else []
+    return Group(table, Text(), *map(plain, lines + _totals(summary)))
+
+
+def _cells(problem: ProblemSummary, rounds: int, ideas: bool) -> list[Text]:
+    best = problem.best
+    remarks = [plain(best.id)] if best else []
+    if best and best.idea and ideas:
+        remarks.append(plain(_shortened(best.idea, 100), "dim"))
+    if problem.fault:
+        remarks.append(plain(f"bad problem: {_shortened(problem.fault, 200)}", "yellow"))
+    elif problem.note not in ("", "done"):
+        remarks.append(plain(problem.note, "yellow"))
+    speedup = best.speedup if best else None
+    return [
+        plain(problem.id),
+        Text(f"{problem.rounds_done}/{max(rounds, problem.rounds_done)}"),
+        Text(f"{problem.ok}/{problem.attempts}"),
+        Text(f"{speedup:.2f}x", "green" if speedup > 1 else "") if speedup else Text("-"),
+        Text(f"{best.kernel_ms:.4g}" if best and best.kernel_ms else "-"),
+        Text("\n").join(remarks),
+    ]
+
+
+def _totals(summary: Summary) -> list[str]:
+    run = summary.run
+    lines = [one_line(summary)]
+    counts = [f"{count:,} {status}" for status, count in summary.statuses.items()]
+    if summary.excluded:
+        counts.append(f"{summary.excluded:,} excluded")
+    if counts:
+        lines.append(", ".join(counts))
+    if summary.unbilled_usd:
+        lines.append(f"The budget also counts ${summary.unbilled_usd:,.2f}, the most that lost calls may have cost.")
+    if run.station:
+        rules = run.rules
+        lines.append(
+            f"Graded on {run.station.hardware}: {rules.backend}, {rules.precision}, {rules.baseline} baseline."
+        )
+    if run.regrade:
+        lines.append("A regrade is half done, so the verdicts are not all comparable.")
+    if summary.replayed:
+        lines.append("The model's replies are recorded (replayed), not sampled for this run. The grading is live.")
+    return lines
+
+
+def _money(summary: Summary) -> str:
+    spent = (
+        f"${summary.cost_usd:,.2f}" if summary.cost_usd >= 0.1 or not summary.cost_usd else f"${summary.cost_usd:.2g}"
+    )
+    if summary.run.budget_usd is not None:
+        spent += f" of ${summary.run.budget_usd:,g}"
+    return spent + (f" and {summary.unpriced_replies:,} replies of unknown price" if summary.unpriced_replies else "")
+
+
+def _shortened(text: str, limit: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= limit else text[: limit - 3] + "..."

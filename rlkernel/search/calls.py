@@ -1,0 +1,122 @@
+"""Asks the policy: never twice for a stored reply, never beyond the budget, and never without writing it down."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NoReturn
+
+from rlkernel.data.records import Call
+from rlkernel.data.writer import JournalWriter
+from rlkernel.errors import PromptTooLong, ReplyPending, RlkernelError, UsageError
+from rlkernel.search.budget import Budget
+from rlkernel.search.prompts import SHORTEST
+from rlkernel.search.tasks import Gate, Halt, Priority, Stop
+from rlkernel.types import Message, Policy, Prompt, Reply
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    purpose: Literal["ideas", "kernel"]
+    problem_hash: str
+    priority: Priority
+    render: Callable[[int], list[Message]]  # given how many steps to shorten it by
+
+
+class Caller:
+    def __init__(self, journal: JournalWriter, budget: Budget, policy: Policy | None, at_once: int) -> None:
+        """With no `policy`, only stored replies are given."""
+        self._journal = journal
+        self._budget = budget
+        self._policy = policy
+        self._gate = Gate(at_once)
+        self._in_flight: set[asyncio.Task[Reply]] = set()
+        self._has_stored_work = journal.has_round_in_progress()
+        self.failure: RlkernelError | None = None  # why the policy cannot go on
+        self.instructions: dict[str, None] = {}  # what the user must do for the pending replies, in order
+
+    async def ask(self, question: Question) -> Reply | None:
+        """None where even the shortest form of the prompt is too long for the model."""
+        call = self._journal.call(question.id)
+        if call and call.reply:
+            return call.reply
+        pending = call if call and call.state == "pending" else None
+        refused = None
+        for shortened in range(call.shortened if call else 0, SHORTEST + 1):
+            messages = pending.messages if pending else question.render(shortened)
+            try:
+                if messages != refused:
+                    return await self._ask(
+                        question, Prompt(question.id, question.purpose, messages), shortened, pending
+                    )
+            except PromptTooLong:
+                pending, refused = None, messages
+        return None
+
+    async def close(self, grace_s: float) -> None:
+        """Calls in flight are paid for, so they get `grace_s` to end."""
+        try:
+            if self._in_flight:
+                await asyncio.wait(self._in_flight, timeout=grace_s)
+        finally:
+            for task in self._in_flight:
+                task.cancel()
+            await asyncio.gather(*self._in_flight, return_exceptions=True)
+
+    async def _ask(self, question: Question, prompt: Prompt, shortened: int, pending: Call | None) -> Reply:
+        if (policy := self._policy) is None:
+            raise Halt(Stop.POLICY)
+        most_usd = policy.max_cost_usd(prompt)
+        if most_usd is None and self._budget.is_limited:
+            raise UsageError(
+                "a budget needs the model's price, which is unknown: "
+                "give policy.input_usd_per_mtok= and policy.output_usd_per_mtok="
+            )
+        counted_usd = pending.held_usd if pending else 0.0
+        most_usd = max(most_usd or 0.0, counted_usd)
+        while True:
+            # Pending replies go first, since reading one frees the money that is held for it.
+            async with self._gate.place((0, 0) if pending else question.priority):
+                if await self._budget.hold(prompt.id, question.problem_hash, most_usd - counted_usd):
+                    if self.failure:
+                        self._budget.settle(prompt.id, 0.0)
+                        self._stop(self.failure)
+                    state: Literal["sent", "pending"] = "pending" if pending else "sent"
+                    self._journal.send_call(question.problem_hash, prompt, shortened, most_usd, state)
+                    task = asyncio.create_task(self._complete(policy, prompt, most_usd, counted_usd))
+                    self._in_flight.add(task)
+                    task.add_done_callback(self._in_flight.discard)
+                    return await asyncio.shield(task)
+            await self._budget.first_rounds_over.wait()
+
+    async def _complete(self, policy: Policy, prompt: Prompt, most_usd: float, counted_usd: float) -> Reply:
+        cost_usd = most_usd
+        try:
+            await self._journal.saved()
+            started = time.monotonic()
+            reply = await policy.complete(prompt)
+            self._journal.answer_call(prompt.id, reply, time.monotonic() - started)
+            cost_usd = most_usd if reply.cost_usd is None else reply.cost_usd
+            return reply
+        except ReplyPending as pending:
+            self._journal.defer_call(prompt.id)
+            self.instructions[str(pending)] = None
+            raise Halt(Stop.REPLIES) from None
+        except RlkernelError as error:
+            if isinstance(error, PromptTooLong) or not counted_usd:  # else the pending reply may yet come
+                self._journal.fail_call(prompt.id)
+                cost_usd = 0.0
+            if isinstance(error, PromptTooLong):
+                raise
+            self._stop(error)
+        finally:
+            self._budget.settle(prompt.id, cost_usd - counted_usd)
+            await self._journal.saved()
+
+    def _stop(self, error: RlkernelError) -> NoReturn:
+        """Where this machine merely cannot ask (it has no key, say), the stored kernels are graded first."""
+        self.failure = self.failure or error
+        if isinstance(error, UsageError) and self._has_stored_work:
+            raise Halt(Stop.POLICY)
+        raise error

@@ -1,0 +1,39 @@
+"""How a run searches, and what it may spend."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from rlkernel.types import Record
+
+UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+
+
+class SearchConfig(Record):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str = Field("idea_tree", description="the strategy: search=idea_tree, best_of_n or refine")
+    rounds: int = Field(5, ge=1, le=10_000)
+    ideas: int = Field(4, ge=1, le=64, description="for a problem, in each round")
+    variants: int = Field(4, ge=1, le=256, description="kernels for each idea; every strategy gets ideas x variants")
+    beam: int = Field(2, ge=1, description="how many kernels may seed a round of the idea tree")
+    repairs: int = Field(0, ge=0, le=64, description="failed ideas to repair in each round, beside the new ones")
+    patience: int | None = Field(4, ge=1, description="rounds without a gain before a problem stops; null: never")
+    min_gain: float = Field(0.02, ge=0, description="the least relative gain in speed that counts as one")
+    start: UserPath | None = Field(None, description="a kernel to start from, or a folder of them named as problems")
+    hints: str = Field("", description="advice that goes into every prompt")
+    brief: bool = Field(False, description="true: prompts have no example and no tuning notes")
+    templates: UserPath | None = Field(None, description="a folder of prompt templates that replace ours by name")
+
+    @property
+    def width(self) -> int:
+        """Kernels for a problem in each round."""
+        return self.ideas * self.variants
+
+
+class BudgetConfig(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    usd: float | None = Field(None, ge=0, description="a hard limit on the whole run, counting calls in flight")
+    problem_usd: float | None = Field(None, ge=0, description="the same, for each problem")

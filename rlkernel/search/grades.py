@@ -1,0 +1,105 @@
+"""Has the grader vet problems and grade kernels, and keeps a run's verdicts comparable."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+
+from rlkernel.data.records import Station
+from rlkernel.data.writer import JournalWriter
+from rlkernel.errors import MachineError, UsageError
+from rlkernel.search.tasks import Gate, Halt, OnDemand, Priority, Stop
+from rlkernel.types import Attempt, Grader, Problem, Status, Verdict, Vetting
+
+GraderOpener = Callable[[], AbstractAsyncContextManager[Grader]]
+Turn = Callable[[], AbstractAsyncContextManager[object]]
+
+GRADES_AT_ONCE = 256
+MAX_INFRA_ERRORS_IN_A_ROW = 20
+
+
+class Grades:
+    def __init__(self, journal: JournalWriter, opener: GraderOpener | None, turn: Turn = nullcontext) -> None:
+        """With no `opener`, whatever needs a grader halts. `turn` is entered around each use of the card."""
+        self._journal = journal
+        self._grader = OnDemand(opener) if opener else None
+        self._turn = turn
+        self._gate = Gate(GRADES_AT_ONCE)
+        self._rules = journal.info().rules
+        self._station = journal.info().station
+        self._infra_errors = 0
+
+    @property
+    def available(self) -> bool:
+        return self._grader is not None
+
+    async def aclose(self) -> None:
+        if self._grader:
+            await self._grader.close()
+
+    async def inspect(self, problem: Problem, priority: Priority = (0, 0)) -> Vetting:
+        """`vet`, with nothing stored."""
+        async with self._use(priority) as grader:
+            return await grader.vet(problem.source, self._rules)
+
+    async def vet(self, problem: Problem, priority: Priority) -> Vetting:
+        vetting = await self.inspect(problem, priority)
+        card = self._journal.info().card
+        if not self._station and card and card.architecture not in (None, vetting.architecture):
+            raise UsageError(
+                f"the kernels were written for {card.hardware} ({card.architecture}), but this grader has "
+                f"{vetting.hardware}: grade on that card, store replies here with only=replies, or declare this card"
+            )
+        self._check(Station(hardware=vetting.hardware, grader_version=vetting.grader_version))
+        self._journal.set_vetting(problem.hash, vetting)
+        await self._journal.saved()
+        return vetting
+
+    def move_to(self, station: Station) -> None:
+        self._station = station
+        self._journal.update_info(station=station)
+
+    async def grade(self, problem: Problem, attempt_id: str, priority: Priority, *, fresh: bool = False) -> None:
+        verdict = await self._measure(problem, attempt_id, priority, fresh)
+        self._journal.add_verdict(attempt_id, verdict)
+        await self._journal.saved()
+
+    async def retime(self, problem: Problem, attempt: Attempt, priority: Priority) -> None:
+        """The new measurement replaces the one that made it a winner, which chance may have flattered."""
+        verdict = await self._measure(problem, attempt.id, priority, fresh=True)
+        if verdict.status.is_kernels_doing:
+            self._journal.add_verdict(attempt.id, verdict, retimed=True)
+        else:
+            self._journal.mark_retimed(attempt.id)
+        await self._journal.saved()
+
+    def reject(self, attempt_id: str, status: Status, feedback: str) -> None:
+        """A verdict that needs no grader."""
+        rules = self._rules.model_dump(include={"backend", "precision", "baseline"})
+        self._journal.add_verdict(attempt_id, Verdict(status=status, feedback=feedback, **rules))
+
+    async def _measure(self, problem: Problem, attempt_id: str, priority: Priority, fresh: bool) -> Verdict:
+        async with self._use(priority) as grader:
+            code = self._journal.attempt(attempt_id).code or ""  # read only now, so that a long queue stays small
+            verdict = await grader.grade(problem.source, code, self._rules, fresh=fresh)
+        if verdict.hardware and verdict.grader_version:
+            self._check(Station(hardware=verdict.hardware, grader_version=verdict.grader_version))
+        self._infra_errors = self._infra_errors + 1 if verdict.status is Status.INFRA_ERROR else 0
+        if self._infra_errors >= MAX_INFRA_ERRORS_IN_A_ROW:
+            cause = " ".join(verdict.feedback.split())[:300]
+            raise MachineError(f"the grader keeps failing ({cause}); once mended, run regrade with only=infra_error")
+        return verdict
+
+    @asynccontextmanager
+    async def _use(self, priority: Priority) -> AsyncIterator[Grader]:
+        if self._grader is None:
+            raise Halt(Stop.GRADER)
+        async with self._gate.place(priority), self._turn():
+            yield await self._grader.get()
+
+    def _check(self, station: Station) -> None:
+        if self._station is None:
+            self.move_to(station)
+        elif station != self._station:
+            raise UsageError(
+                f"this run was graded on {self._station}, not on {station}: `rlkernel regrade` moves it here, "
+                "and only=replies stores replies without grading them"
+            )

@@ -1,0 +1,125 @@
+"""Builds prompts from the templates in templates/."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rlkernel.data.journal import Journal
+from rlkernel.data.records import RunInfo
+from rlkernel.errors import UsageError
+from rlkernel.search.config import SearchConfig
+from rlkernel.search.rewards import MIN_CUSTOM_SHARE, WRAPPER_MARGIN, earned_speedup
+from rlkernel.types import Attempt, AttemptKind, Idea, Message, Rules, Technique, Vetting
+
+# A prompt that is too long loses, step by step: the ideas already tried and all but the start of the feedback;
+# the example and the tuning notes; the parent's code.
+SHORTEST = 3
+SHORT_FEEDBACK_CHARS = 500
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is written for."""
+
+    rules: Rules
+    hardware: str | None = None
+    architecture: str | None = None
+    threads: int = 1
+    baseline_ms: float | None = None
+    vetted: bool = False  # so the precision track is certain
+
+    @classmethod
+    def vetted_as(cls, rules: Rules, vetting: Vetting) -> "Target":
+        rules = rules.model_copy(update={"precision": vetting.precision})
+        return cls(rules, vetting.hardware, vetting.architecture, vetting.threads or 1, vetting.baseline_ms, True)
+
+    @classmethod
+    def of_run(cls, info: RunInfo, vetting: Vetting | None) -> "Target":
+        """As the problem was vetted, or else for the card that the run declared."""
+        if vetting:
+            return cls.vetted_as(info.rules, vetting)
+        hardware = info.station.hardware if info.station else info.card.hardware if info.card else None
+        architecture = info.card.architecture if info.card else None
+        return cls(info.rules, hardware, architecture, info.fixed.get("grader.threads", 1))
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What every prompt of a branch starts from."""
+
+    problem: str
+    target: Target
+    parent: Attempt | None = None
+
+
+def kind_of(parent: Attempt | None) -> AttemptKind:
+    """What a request for a kernel is, when it brings no idea of its own."""
+    if parent is None:
+        return "one_shot"
+    return "improve" if parent.verdict and earned_speedup(parent.verdict) is not None else "repair"
+
+
+class Prompter:
+    def __init__(self, config: SearchConfig = SearchConfig()) -> None:  # noqa: B008 (it is immutable)
+        if config.templates and not config.templates.is_dir():
+            raise UsageError(f"search.templates: {config.templates} is not a folder")
+        self._config = config
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader([*filter(None, [config.templates]), _TEMPLATES], encoding="utf-8-sig"),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self._templates.filters["fenced"] = _fenced
+        self._templates.globals.update(
+            techniques=list(Technique), min_custom_share=MIN_CUSTOM_SHARE, wrapper_margin=WRAPPER_MARGIN
+        )
+
+    def one_shot(self, problem: str, target: Target) -> list[Message]:
+        """A kernel from nothing: the very prompt of `search=best_of_n`, and of a first round of `search=refine`."""
+        return self.kernel(Brief(problem, target), None)
+
+    def kernel(self, brief: Brief, idea: Idea | None, shortened: int = 0) -> list[Message]:
+        return self._render("kernel.jinja", brief, shortened, idea=idea)
+
+    def ideas(self, brief: Brief, count: int, tried: Sequence[Attempt], shortened: int = 0) -> list[Message]:
+        """`tried` has one kernel for each earlier idea."""
+        return self._render("ideas.jinja", brief, shortened, count=count, tried=[] if shortened else tried)
+
+    def _render(self, name: str, brief: Brief, shortened: int, **values: Any) -> list[Message]:
+        parent = brief.parent
+        feedback = parent.verdict.feedback if parent and parent.verdict else ""
+        values |= vars(brief) | {
+            "rules": brief.target.rules,
+            "kind": kind_of(parent),
+            "hints": self._config.hints,
+            "feedback": feedback[: SHORT_FEEDBACK_CHARS if shortened else None],
+            "guide": shortened < 2 and not self._config.brief,
+            "parent_code": parent.code if parent and shortened < 3 else None,
+        }
+        try:
+            system, user = (self._templates.get_template(file).render(values) for file in ("system.jinja", name))
+        except (jinja2.TemplateError, UnicodeDecodeError) as error:
+            raise UsageError(f"cannot fill the prompt templates: {type(error).__name__}: {error}") from error
+        return [{"role": "system", "content": system.strip()}, {"role": "user", "content": user.strip()}]
+
+
+def one_shot_messages(journal: Journal, problem_hash: str) -> list[Message]:
+    """The one-shot prompt for a problem of a run, from our templates and without hints."""
+    info, state = journal.info(), journal.problem(problem_hash)
+    return _PLAIN[info.brief].one_shot(state.problem.source, Target.of_run(info, state.vetting))
+
+
+def _fenced(text: str, label: str = "python") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{label}\n{text.strip()}\n{fence}"
+
+
+_PLAIN = {brief: Prompter(SearchConfig(brief=brief)) for brief in (False, True)}

@@ -1,0 +1,63 @@
+"""Grades a run's stored kernels again, with no model calls. The old verdicts are kept."""
+
+from contextlib import aclosing
+from functools import partial
+from typing import Literal
+
+from rlkernel.data.records import Regrade, Station
+from rlkernel.data.writer import JournalWriter
+from rlkernel.errors import UsageError
+from rlkernel.search.grades import GRADES_AT_ONCE, GraderOpener, Grades
+from rlkernel.search.tasks import Gate, together
+from rlkernel.types import Status
+
+Only = Literal["all", "infra_error"]
+PROBLEMS_AT_ONCE = GRADES_AT_ONCE // 8
+
+
+async def regrade(journal: JournalWriter, opener: GraderOpener, only: Only) -> int:
+    """Returns how many kernels it graded. One that was interrupted goes on where it stopped."""
+    info = journal.info()
+    status = None if only == "all" else Status.INFRA_ERROR
+    hashes = list(journal.problem_ids())
+    first = next((hash_ for hash_ in hashes if journal.to_regrade(hash_, info.grading + 1, status)), None)
+    if first is None and info.regrade is None:
+        return 0
+    graded = 0
+    gate = Gate(PROBLEMS_AT_ONCE)
+
+    async def regrade_problem(place: int, problem_hash: str) -> None:
+        nonlocal graded
+        async with gate.place(priority := (0, place)):
+            state = journal.problem(problem_hash)
+            ids = journal.to_regrade(problem_hash, grading, status)
+            if ids and state.vetting is None:
+                await grades.vet(state.problem, priority)
+            await together(partial(grades.grade, state.problem, id_, priority, fresh=True) for id_ in ids)
+            graded += len(ids)
+            while (best := journal.fastest(problem_hash, 1)) and not best[0].retimed:
+                await grades.retime(state.problem, best[0], priority)
+
+    async with aclosing(Grades(journal, opener)) as grades:
+        vetting = await grades.inspect(journal.problem(first or hashes[0]).problem)
+        wanted = Regrade(station=Station(hardware=vetting.hardware, grader_version=vetting.grader_version), only=only)
+        if wanted != info.regrade:
+            _begin(journal, wanted)
+            grades.move_to(wanted.station)
+        grading = journal.info().grading
+        await together(partial(regrade_problem, *entry) for entry in enumerate(hashes))
+    journal.update_info(regrade=None)
+    await journal.saved()
+    return graded
+
+
+def _begin(journal: JournalWriter, wanted: Regrade) -> None:
+    info = journal.info()
+    if wanted.only != "all" and info.regrade and info.regrade.only == "all":
+        raise UsageError(f"a regrade of all kernels on {info.regrade.station} is half done: finish that first")
+    if wanted.only != "all" and info.station not in (None, wanted.station):
+        raise UsageError(f"this run was graded on {info.station}: only=all can move it to {wanted.station}")
+    if wanted.only == "all":
+        for problem_hash in journal.problem_ids():
+            journal.set_vetting(problem_hash, None)
+    journal.update_info(grading=info.grading + 1, regrade=wanted)

@@ -1,0 +1,162 @@
+"""The rollout loop, for one problem. Every step first looks in the journal, so running it again resumes it."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rlkernel.data.records import Branch
+from rlkernel.data.writer import JournalWriter
+from rlkernel.search.budget import Budget
+from rlkernel.search.calls import Caller, Question
+from rlkernel.search.config import SearchConfig
+from rlkernel.search.grades import Grades
+from rlkernel.search.history import History
+from rlkernel.search.prompts import Brief, Prompter, Target, kind_of
+from rlkernel.search.replies import read_ideas, read_kernel
+from rlkernel.search.strategies import Strategy
+from rlkernel.search.tasks import Gate, Halt, Priority, Stop, together
+from rlkernel.types import Attempt, Idea, Status
+
+IDEAS_REMEMBERED = 200  # a new idea must differ from this many of the latest
+IDEAS_SHOWN = 24
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the problems of a run have in common."""
+
+    journal: JournalWriter
+    config: SearchConfig
+    strategy: Strategy
+    prompter: Prompter
+    budget: Budget
+    caller: Caller
+    grades: Grades
+    rounds: Gate
+
+
+class Rollout:
+    def __init__(self, shared: Shared, problem_hash: str, place: int) -> None:
+        self.shared = shared
+        self.journal = shared.journal
+        state = shared.journal.problem(problem_hash)
+        self.problem, self.vetting, self.plan = state.problem, state.vetting, state.plan
+        self.history = History(shared.journal, problem_hash, state.rounds_done)
+        self.place = place
+
+    @property
+    def round(self) -> int:
+        return self.history.rounds_done + 1
+
+    @property
+    def priority(self) -> Priority:
+        return self.round, self.place
+
+    async def run(self) -> Stop:
+        config = self.shared.config
+        while self.plan or self.round <= config.rounds:
+            if not self.plan and self.history.is_plateau(config):
+                return Stop.PLATEAU
+            async with self.shared.rounds.place(self.priority):
+                await self._run_round()
+            self.shared.budget.leave_first_round(self.problem.hash, served=True)
+        return Stop.DONE
+
+    async def _run_round(self) -> None:
+        await self._vet()
+        await together(partial(self._sample, start, None) for start in self.history.in_round(0))
+        if not self.plan:
+            await self._confirm_winners(self.history)
+            self.plan = self.shared.strategy.plan(self.history, self.shared.config)
+            self.journal.begin_round(self.problem.hash, self.plan)
+
+        stored = self.journal.in_rounds(self.problem.hash, self.round, self.round)
+        jobs, group = [], 1
+        for branch in self.plan:
+            groups = [self._group_id(number) for number in range(group, group + max(branch.ideas, 1))]
+            jobs.append(partial(self._grow, branch, groups, [a for a in stored if a.group_id in groups]))
+            group += len(groups)
+        await together(jobs)
+
+        history = replace(self.history, rounds_done=self.round)
+        await self._confirm_winners(history)
+        self.journal.end_round(self.problem.hash)
+        self.history, self.plan = history, None
+
+    async def _vet(self) -> None:
+        if self.vetting is None and self.shared.grades.available:
+            self.vetting = await self.shared.grades.vet(self.problem, self.priority)
+        if self.vetting and self.vetting.fault:
+            for attempt in self.journal.in_rounds(self.problem.hash, 0, self.round):
+                if attempt.code and not attempt.verdict:
+                    self.shared.grades.reject(attempt.id, Status.BAD_PROBLEM, self.vetting.fault)
+            raise Halt(Stop.BAD_PROBLEM)
+
+    async def _confirm_winners(self, history: History) -> None:
+        """A second timing can change the order, so this goes on until every winner has had one."""
+        while doubtful := [a for a in self.shared.strategy.winners(history, self.shared.config) if not a.retimed]:
+            await together(partial(self.shared.grades.retime, self.problem, a, self.priority) for a in doubtful)
+
+    async def _grow(self, branch: Branch, groups: list[str], attempts: list[Attempt]) -> None:
+        parent = self.journal.attempt(branch.parent_id) if branch.parent_id else None
+        if parent and parent.excluded:
+            return
+        brief = Brief(self.problem.source, Target.of_run(self.journal.info(), self.vetting), parent)
+        if not attempts:
+            ideas = await self._propose(brief, branch, groups[0]) if branch.ideas else []
+            attempts = self._add_attempts(branch, groups, ideas, parent)
+        await together(partial(self._sample, attempt, brief) for attempt in attempts)
+
+    async def _propose(self, brief: Brief, branch: Branch, group_id: str) -> list[Idea]:
+        problem_hash, last = self.problem.hash, self.history.rounds_done
+        shown = self.journal.best_of_each_idea(problem_hash, last - IDEAS_SHOWN, last, IDEAS_SHOWN)
+        render = partial(self.shared.prompter.ideas, brief, branch.ideas, shown)
+        question = Question(f"{group_id}-ideas", "ideas", problem_hash, self.priority, render)
+        reply = await self.shared.caller.ask(question)
+        ideas, fault = read_ideas(reply, self.journal.ideas_tried(problem_hash, last, IDEAS_REMEMBERED), branch.ideas)
+        if not ideas:
+            self.journal.add_attempt(
+                Attempt(question.id, problem_hash, self.round, "ideas", question.id, branch.parent_id)
+            )
+            self.shared.grades.reject(question.id, Status.BAD_REPLY, fault)
+        return ideas
+
+    def _add_attempts(
+        self, branch: Branch, groups: list[str], ideas: list[Idea], parent: Attempt | None
+    ) -> list[Attempt]:
+        """A group for each idea. With no idea, one group works on the parent as it is."""
+        base = Attempt("", self.problem.hash, self.round, kind_of(parent), groups[0], branch.parent_id)
+        if base.kind == "repair" and parent:
+            base = replace(base, idea=parent.idea)
+        heads = [
+            replace(base, kind="idea", group_id=group_id, idea=idea, idea_prompt_id=f"{groups[0]}-ideas")
+            for group_id, idea in zip(groups, ideas, strict=False)
+        ]
+        attempts = [
+            replace(head, id=f"{head.group_id}-k{number + 1}")
+            for head in heads or [base]
+            for number in range(branch.kernels)
+        ]
+        for attempt in attempts:
+            self.journal.add_attempt(attempt)
+        return attempts
+
+    async def _sample(self, attempt: Attempt, brief: Brief | None) -> None:
+        """Takes an attempt from wherever it stands to its verdict. A starting kernel needs no `brief`."""
+        if attempt.verdict or attempt.excluded:
+            return
+        if brief and attempt.code is None and not await self._write(attempt, brief):
+            return
+        await self.shared.grades.grade(self.problem, attempt.id, self.priority)
+
+    async def _write(self, attempt: Attempt, brief: Brief) -> bool:
+        render = partial(self.shared.prompter.kernel, brief, attempt.idea)
+        reply = await self.shared.caller.ask(Question(attempt.id, "kernel", self.problem.hash, self.priority, render))
+        code, fault = read_kernel(reply)
+        if code:
+            self.journal.set_code(attempt.id, code)
+        else:
+            self.shared.grades.reject(attempt.id, Status.BAD_REPLY, fault)
+        return bool(code)
+
+    def _group_id(self, number: int) -> str:
+        return f"{self.problem.hash[:12]}-r{self.round}-g{number}"

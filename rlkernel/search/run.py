@@ -1,0 +1,81 @@
+"""Runs the rollouts of all problems at once."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from rlkernel.data.writer import JournalWriter
+from rlkernel.search.budget import Budget
+from rlkernel.search.calls import Caller
+from rlkernel.search.config import BudgetConfig, SearchConfig
+from rlkernel.search.grades import GraderOpener, Grades, Turn
+from rlkernel.search.prompts import Prompter
+from rlkernel.search.rollout import Rollout, Shared
+from rlkernel.search.strategies import load_strategy
+from rlkernel.search.tasks import Gate, Halt, Stop, together
+from rlkernel.types import Policy
+
+KERNELS_IN_PROGRESS = 4096  # bounds memory, however many problems there are
+_UNSERVED = (Stop.REPLIES, Stop.BUDGET, Stop.POLICY)
+
+
+@dataclass(frozen=True)
+class Services:
+    """Where the policy or the grader is None, its work is left for a later run."""
+
+    policy: Policy | None
+    grader: GraderOpener | None  # opened when there is first work for it
+    calls_at_once: int = 64
+    grading_turn: Turn = nullcontext
+    grace_s: float = 0  # that calls in flight get to end, when the run is cancelled or fails
+
+
+@dataclass(frozen=True)
+class Outcome:
+    stops: Counter[Stop]  # how many problems stopped for each reason
+    instructions: list[str]  # what the user must do to get the pending replies
+
+    @property
+    def finished(self) -> bool:
+        """Whether the same command would do nothing more, wherever it ran."""
+        return not self.stops.keys() & {Stop.REPLIES, Stop.POLICY, Stop.GRADER}
+
+
+async def run_search(
+    journal: JournalWriter, problem_hashes: Sequence[str], search: SearchConfig, money: BudgetConfig, services: Services
+) -> Outcome:
+    """Takes problems that `begin_run` stored as far as they can go. Cancelling it loses nothing that was stored."""
+    journal.write_off_lost_calls()
+    rounds_done = journal.rounds_done()
+    newcomers = [problem_hash for problem_hash in problem_hashes if not rounds_done[problem_hash]]
+    budget = Budget(money, journal.committed_usd(), newcomers, calls_a_round=search.width + 1)
+    caller = Caller(journal, budget, services.policy, services.calls_at_once)
+    grades = Grades(journal, services.grader, services.grading_turn)
+    rounds = Gate(max(4, KERNELS_IN_PROGRESS // search.width))
+    shared = Shared(journal, search, load_strategy(search.name), Prompter(search), budget, caller, grades, rounds)
+    stops: Counter[Stop] = Counter()
+
+    async def roll_out(place: int, problem_hash: str) -> None:
+        journal.set_note(problem_hash, "")
+        try:
+            stop = await Rollout(shared, problem_hash, place).run()
+        except Halt as halt:
+            stop = halt.stop
+        budget.leave_first_round(problem_hash, served=stop not in _UNSERVED)
+        stops[stop] += 1
+        journal.set_note(problem_hash, stop)
+        await journal.saved()
+
+    # Those that are furthest behind start first, so that a late round never holds a place that a first one needs.
+    order = sorted(enumerate(problem_hashes), key=lambda entry: rounds_done[entry[1]])
+    async with AsyncExitStack() as stack:
+        stack.callback(journal.database.commit)
+        stack.callback(journal.write_off_lost_calls)
+        stack.push_async_callback(grades.aclose)
+        stack.push_async_callback(caller.close, services.grace_s)
+        await together(partial(roll_out, *entry) for entry in order)
+    if caller.failure:
+        raise caller.failure
+    return Outcome(stops, list(caller.instructions))

@@ -1,0 +1,120 @@
+"""How the search's many tasks wait for each other, and stop."""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+Priority = tuple[int, int]  # the round, then the problem's place in the run; the lowest goes first
+
+
+class Stop(StrEnum):
+    """Why a problem goes no further for now. Where several hold, the first of them is reported."""
+
+    REPLIES = "waits for replies"
+    BUDGET = "budget spent"
+    PROBLEM_BUDGET = "its budget spent"
+    FIRST_ROUNDS = "budget kept for first rounds"
+    POLICY = "waits for the policy"
+    GRADER = "waits for a grader"
+    BAD_PROBLEM = "bad problem"
+    PLATEAU = "plateau"
+    DONE = "done"
+
+
+class Halt(Exception):
+    """Stops one problem, and lets everything else go on."""
+
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
+
+
+async def together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Runs them all. A `Halt` is raised once the others have ended; any other error cancels them."""
+    stops: set[Stop] = set()
+
+    async def run(job: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await job()
+        except Halt as halt:
+            stops.add(halt.stop)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for job in jobs:
+                group.create_task(run(job))
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+    if stops:
+        raise Halt(next(stop for stop in Stop if stop in stops))
+
+
+class Gate:
+    """A semaphore that lets the lowest priority in first."""
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._waiting: list[tuple[Priority, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
+
+    @asynccontextmanager
+    async def place(self, priority: Priority) -> AsyncIterator[None]:
+        if self._free:
+            self._free -= 1
+        else:
+            turn = asyncio.get_running_loop().create_future()
+            heapq.heappush(self._waiting, (priority, next(self._arrivals), turn))
+            try:
+                await turn
+            except asyncio.CancelledError:
+                if not turn.cancelled():
+                    self._release()
+                raise
+        try:
+            yield
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        while self._waiting:
+            *_, turn = heapq.heappop(self._waiting)
+            if not turn.done():
+                return turn.set_result(None)
+        self._free += 1
+
+
+class OnDemand(Generic[T]):
+    """Opens something when it is first needed. A task of its own enters and leaves it, whoever asked."""
+
+    def __init__(self, opener: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        self._opener = opener
+        self._holder: asyncio.Task[None] | None = None
+        self._opened: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._closing = asyncio.Event()
+
+    async def get(self) -> T:
+        self._holder = self._holder or asyncio.create_task(self._hold())
+        if not self._opened.done():
+            either: list[asyncio.Future[Any]] = [self._opened, self._holder]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._holder.done():
+            self._holder.result()
+        return self._opened.result()
+
+    async def close(self) -> None:
+        if self._holder and self._opened.done():
+            self._closing.set()
+            await self._holder
+        elif self._holder:
+            self._holder.cancel()
+            await asyncio.gather(self._holder, return_exceptions=True)
+
+    async def _hold(self) -> None:
+        async with self._opener() as value:
+            self._opened.set_result(value)
+            await self._closing.wait()
