@@ -10,6 +10,7 @@ import torch
 _OUT_OF_MEMORY = 2
 _PINNED, _POSIX_DESCRIPTOR, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
 _PERSISTING_L2_LIMIT = 6
+_UNTIMED = 2
 GRANULE_BYTES = 2 << 20
 
 
@@ -88,18 +89,19 @@ class Interval:
     """Two events that bracket the work of every stream in the context. Needs driver 555 (CUDA 12.5) or later."""
 
     def __init__(self) -> None:
-        self._context, self._start, self._end = c_void_p(), c_void_p(), c_void_p()
+        self._context, self._start, self._drained, self._end = c_void_p(), c_void_p(), c_void_p(), c_void_p()
         _call("cuCtxGetCurrent", byref(self._context))
-        _call("cuEventCreate", byref(self._start), 0)
-        _call("cuEventCreate", byref(self._end), 0)
+        for event, flags in ((self._start, 0), (self._drained, _UNTIMED), (self._end, 0)):
+            _call("cuEventCreate", byref(event), flags)
 
     def start(self) -> None:
         _call("cuEventRecord", self._start, None)
         _call("cuCtxWaitEvent", self._context, self._start)
 
     def stop(self) -> None:
-        _call("cuCtxRecordEvent", self._context, self._end)
-        _call("cuStreamWaitEvent", None, self._end, 0)
+        _call("cuCtxRecordEvent", self._context, self._drained)
+        _call("cuStreamWaitEvent", None, self._drained, 0)
+        _call("cuEventRecord", self._end, None)
 
     def elapsed_ms(self) -> float:
         elapsed = c_float()

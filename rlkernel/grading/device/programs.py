@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
+import numpy.random
 import torch
 from torch import nn
 
@@ -66,7 +66,7 @@ def allow_tf32(*, matmul: bool, convolution: bool) -> None:
 def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    numpy.random.seed(seed % 2**32)
 
 
 def disable_functional_dropout() -> None:

@@ -246,7 +246,8 @@ def _compare(outputs: list[Tensor], case: Case) -> Finding:
     index = max(range(len(errors)), key=lambda i: errors[i].usage(case.bounds[i]))
     error, bound = errors[index], case.bounds[index]
     if error.usage(bound) > 1:
-        sizes = f"relative RMS error {error.rms:.2g} (bound {bound.rms:.2g}), worst element {error.worst:.2g} (bound {bound.worst:.2g})"
+        sizes = f"relative RMS error {error.rms:.2g} (bound {bound.rms:.2g}), "
+        sizes += f"worst element {error.worst:.2g} (bound {bound.worst:.2g})"
         fault = f"Output {index} has {sizes}. " + numerics.locate(
             outputs[index], case.truths[index], case.scales[index], bound
         )

@@ -21,7 +21,6 @@ from rlkernel.grading.runner.launches import record_launches
 from rlkernel.grading.runner.tracer import Tracer
 from rlkernel.grading.sandbox.channel import Channel
 
-
 _HELD_BYTES = 1 << 30
 _LATE_SECONDS = 0.3
 

@@ -12,7 +12,7 @@ import signal
 import struct
 import sys
 from collections.abc import Iterable
-from errno import EACCES, ENOSYS, EPERM
+from errno import ENOENT, ENOSYS, EPERM
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -148,7 +148,7 @@ def _filter() -> list[_Step]:
         *((call, [fail(0)]) for call in _IGNORED.values()),
         (_OTHER["socket"], unix_stream),
         (_OTHER["socketpair"], unix_stream),
-        (_OTHER["connect"], [fail(EACCES)]),
+        (_OTHER["connect"], [fail(ENOENT)]),
         (_OTHER["prlimit64"], [*require(0, 0), allow]),
         (_OTHER["fcntl"], [(_LOAD, 0, 0, 24), (_IF_EQUAL, 0, 1, 10), fail(EPERM), allow]),  # F_SETSIG, as for timers
     ]

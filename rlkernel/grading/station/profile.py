@@ -19,7 +19,7 @@ _SAMPLES, _SAMPLE_SECONDS = 60, 3e-4
 _DISPATCH_MS = 0.004  # what PyTorch may take to allocate a tensor
 _OWN_MATHS = re.compile(r"/lib(m|mvec)[.-]")
 _PLUMBING = re.compile(
-    r"/(python[\d.]*|lib(python|torch_python|c10|c|stdc\+\+|gcc_s|gomp|pthread)\b.*|ld-.*)$|/lib-dynload/|^\["
+    r"/(python[\d.]*|lib(python3|torch_python|c10|c|stdc\+\+|gcc_s|gomp|pthread)\b.*|ld-.*)$|/lib-dynload/|^\["
 )
 
 
@@ -76,7 +76,7 @@ def profile_cpu(runner: Child, trace: Trace, kernel_ms: float) -> Profile:
 
 def _sample(runner: Child) -> tuple[Counter[str], bool]:
     process = Path(f"/proc/{runner.group.leader}")
-    addresses = []
+    addresses: list[int] = []
     runner.ask("spin", 2 * _SAMPLES * _SAMPLE_SECONDS)
     while not runner.channel.ready() and len(addresses) < 20 * _SAMPLES:
         time.sleep(random.uniform(0.5, 1.5) * _SAMPLE_SECONDS * (1 + len(addresses) / _SAMPLES))

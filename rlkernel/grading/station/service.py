@@ -1,7 +1,10 @@
 """The station itself, which lives in a host process and takes one job at a time."""
 
+import subprocess
+import sys
 import time
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import MachineError
@@ -29,6 +32,9 @@ class StationService:
         self._problems: OrderedDict[str, Vetted | str] = OrderedDict()  # a string says why it is a bad problem
 
     def start(self) -> Hardware:
+        if self._crew.gpu and not Path("/dev/nvidia-uvm").exists():
+            # The first use of CUDA after a boot makes this device file, which a confined process cannot.
+            subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"], check=False)
         judge = self._crew.judge
         if self._crew.gpu:
             preload_triton()

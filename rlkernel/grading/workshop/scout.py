@@ -67,7 +67,7 @@ def _pretend_card(architecture: str) -> None:
         get_device_properties=lambda device=None: properties,
     )
     torch.Tensor.is_cuda = property(lambda tensor: True)  # type: ignore[assignment]
-    torch.Tensor.cuda = lambda tensor, *arguments, **named: tensor  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor, *arguments, **named: tensor  # type: ignore[method-assign]
 
 
 def _call_without_data(model_class: Any, problem: Any, precision: Precision) -> None:

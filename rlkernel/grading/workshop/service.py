@@ -4,6 +4,7 @@ import base64
 import os
 from typing import Annotated
 
+import torch._dynamo  # noqa: F401 (or each scout would import it, for its first operator without data)
 from pydantic import Field
 
 from rlkernel.grading import machine
