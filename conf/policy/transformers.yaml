@@ -1,1 +1,2 @@
 name: transformers
+max_tokens: 2048

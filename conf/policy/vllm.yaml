@@ -1,2 +1,3 @@
 name: vllm
 concurrency: 128
+retries: 4

@@ -95,6 +95,8 @@ class PolicyConfig(Record):
             raise ValueError("a member of policy.mix is named with letters, digits, _ and -")
         if "model" in _KEYS_OF_POLICY[self.name] and not (self.model or self.adapter):
             raise ValueError(f"policy={self.name} needs policy.model")
+        if self.name == "transformers" and len(self.gpus or []) > 1:
+            raise ValueError("policy=transformers runs on one card: use policy=vllm for several")
         if len(given.keys() & _PRICES) == 1:
             raise ValueError("give both policy.input_usd_per_mtok and policy.output_usd_per_mtok")
         for key in sorted(self.extra_body.keys() & _RESERVED_FIELDS):

@@ -1,0 +1,87 @@
+"""A transformers model in this process. Prompts that wait together are generated together."""
+
+import asyncio
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from rlkernel.errors import PolicyError, RlkernelError
+from rlkernel.policy.checkpoint import find_checkpoint
+from rlkernel.policy.config import PolicyConfig
+from rlkernel.policy.faults import one_line
+from rlkernel.policy.turns import GpuTurns
+from rlkernel.types import Prompt, Reply
+
+if TYPE_CHECKING:
+    from rlkernel.policy.generator import Generator
+
+
+class TransformersPolicy:
+    def __init__(self, config: PolicyConfig, turns: GpuTurns) -> None:
+        self._config = config
+        self._checkpoint = find_checkpoint(config.model, config.adapter)
+        self._turns = turns
+        self._placement = turns.place(self, config.gpus)
+        self._waiting: deque[tuple[Prompt, asyncio.Future[Reply | RlkernelError]]] = deque()
+        self._worker: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1)  # the only one to touch the model
+        self._generator: Generator | None = None
+        self._closing = threading.Event()
+        self._failure: RlkernelError | None = None
+
+    def max_cost_usd(self, prompt: Prompt) -> float:
+        return 0.0
+
+    async def complete(self, prompt: Prompt) -> Reply:
+        future: asyncio.Future[Reply | RlkernelError] = asyncio.get_running_loop().create_future()
+        self._waiting.append((prompt, future))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        if isinstance(outcome := await future, RlkernelError):
+            raise outcome
+        return outcome
+
+    async def sleep(self) -> None:
+        """The weights stay on the card. Their working memory goes after each batch."""
+
+    async def wake(self) -> None:
+        pass
+
+    async def aclose(self) -> None:
+        self._closing.set()
+        if self._worker:
+            self._worker.cancel()
+        await asyncio.wrap_future(self._thread.submit(self._unload))
+        self._thread.shutdown()
+
+    async def _work(self) -> None:
+        while self._waiting:
+            async with self._turns.generating(self._placement):
+                batch = [self._waiting.popleft() for _ in range(min(self._config.batch_size, len(self._waiting)))]
+                if batch := [(prompt, future) for prompt, future in batch if not future.cancelled()]:
+                    work = self._thread.submit(self._generate, [prompt for prompt, _ in batch])
+                    for (_, future), outcome in zip(batch, await asyncio.wrap_future(work), strict=True):
+                        if not future.cancelled():
+                            future.set_result(outcome)
+
+    def _generate(self, prompts: list[Prompt]) -> list[Reply | RlkernelError]:
+        if self._failure is None:
+            try:
+                if self._generator is None:
+                    from rlkernel.policy.generator import Generator
+
+                    self._generator = Generator(self._config, self._checkpoint, self._placement.gpus, self._closing)
+                return self._generator.generate(prompts)
+            except RlkernelError as error:
+                self._failure = error
+            except Exception as error:  # loading and running a model can raise nearly anything
+                self._failure = PolicyError(
+                    f"{self._checkpoint.name} failed: {type(error).__name__}: {one_line(str(error))}"
+                )
+        return [self._failure] * len(prompts)
+
+    def _unload(self) -> None:
+        if self._generator:
+            self._generator.unload()
+            self._generator = None

@@ -1,0 +1,241 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlkernel.errors import PolicyError, PromptTooLong, ReplyPending, UsageError
+from rlkernel.policy import PolicyConfig, batch_folder, open_policy
+from rlkernel.policy.chat import MalformedCompletion, read_completion
+from rlkernel.policy.faults import read_error
+from rlkernel.types import Reply
+from tests.fake_openai import INPUT_USD_PER_MTOK, OUTPUT_USD_PER_MTOK, FakeOpenAI, expired_line, in_turn
+from tests.policy.helpers import prompt
+
+HALF = {"input_usd_per_mtok": INPUT_USD_PER_MTOK / 2, "output_usd_per_mtok": OUTPUT_USD_PER_MTOK / 2}
+
+
+class Run:
+    """Each call is one invocation of a command, and gives the reply or the error of each prompt."""
+
+    def __init__(self, run_dir, **keys):
+        self.run_dir, self.folder = run_dir, run_dir / "batch"
+        self.config = PolicyConfig(**{"name": "batch", "model": "m"} | HALF | keys)
+
+    async def __call__(self, *prompts):
+        outcomes = []
+        async with open_policy(self.config, self.run_dir) as policy:
+            for asked in prompts:
+                try:
+                    outcomes.append(await policy.complete(prompt(asked) if isinstance(asked, str) else asked))
+                except (ReplyPending, PromptTooLong) as error:
+                    outcomes.append(error)
+        return outcomes
+
+    def requested(self):
+        files = sorted(self.folder.glob("requests-*.jsonl"))
+        return ["".join(json.loads(line)["custom_id"] for line in file.read_text().splitlines()) for file in files]
+
+    def answer(self, number, *faults, expire_after=None):
+        server = FakeOpenAI(faults=in_turn(*faults))
+        output, errors = server.run_batch((self.folder / f"requests-{number:04}.jsonl").read_text(), expire_after)
+        (self.folder / f"batch_{number}_output.jsonl").write_text(output)
+        (self.folder / "errors.jsonl").write_text(errors)
+        return server
+
+
+def kinds(outcomes):
+    return [type(outcome) for outcome in outcomes]
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path / "run")
+
+
+@pytest.fixture
+def api():
+    with FakeOpenAI() as server:
+        yield server
+
+
+async def test_requests_go_out_once_and_results_come_back_on_another_machine(run, tmp_path):
+    for _ in range(2):
+        outcomes = await run("a", "b", "a")
+        assert kinds(outcomes) == [ReplyPending] * 3 and "requests-0001.jsonl" in str(outcomes[0])
+    assert run.requested() == ["ab"]
+    assert json.loads((run.folder / "requests-0001.jsonl").read_text().splitlines()[0]) == {
+        "custom_id": "a",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": {"model": "m", "messages": [{"role": "user", "content": "a"}], "max_completion_tokens": 16384},
+    }
+    server = run.answer(1)
+    moved = Run(run.run_dir.rename(tmp_path / "moved"))
+    a, b, c = await moved("a", "b", "c")
+    assert (a.text[-1], b.text[-1], type(c), a.replayed) == ("a", "b", ReplyPending, False)
+    assert a.cost_usd + b.cost_usd == pytest.approx(server.billed_usd)
+    assert moved.requested() == ["ab", "c"]
+
+
+async def test_only_what_failed_or_expired_is_requested_again(run):
+    await run(*"abcd")
+    run.answer(1, None, "server_error", "flagged", expire_after=3)
+    for _ in range(2):
+        outcomes = await run(*"abcd")
+        assert kinds(outcomes) == [Reply, ReplyPending, Reply, ReplyPending] and outcomes[2].finish == "refused"
+        shutil.copy(run.folder / "errors.jsonl", run.folder / "errors (1).jsonl")
+    assert run.requested() == ["abcd", "bd"]
+    run.answer(2, "server_error")
+    assert kinds(await run(*"bd")) == [ReplyPending, Reply]
+    assert run.requested() == ["abcd", "bd", "b"]
+
+
+async def test_partial_output_waits_until_its_request_file_is_deleted(run):
+    await run(*"ab")
+    run.answer(1, expire_after=1)
+    (run.folder / "errors.jsonl").unlink()
+    assert kinds(await run(*"ab")) == [Reply, ReplyPending]
+    assert run.requested() == ["ab"]
+    (run.folder / "requests-0001.jsonl").unlink()
+    a, b = await run(*"ab")
+    assert isinstance(a, Reply) and "requests-0002.jsonl" in str(b)
+    assert run.requested() == ["b"]
+
+
+async def test_a_long_prompt_stays_refused_and_its_shorter_form_gets_the_reply(run):
+    long, short = prompt("a", "long text"), prompt("a", "short")
+    await run(long)
+    run.answer(1, "too_long")
+    for _ in range(2):
+        assert kinds(await run(long, short)) == [PromptTooLong, ReplyPending]
+    run.answer(2)
+    refused, reply = await run(long, short)
+    assert isinstance(refused, PromptTooLong) and reply.text.endswith("short")
+    assert run.requested() == ["a", "a"]
+
+
+async def test_files_keep_within_the_limits(run, monkeypatch):
+    monkeypatch.setattr(batch_folder, "MAX_FILE_LINES", 3)
+    monkeypatch.setattr(batch_folder, "MAX_FILE_BYTES", 1000)
+    await run(*"abcd", prompt("e", "x" * 800), "f")
+    assert run.requested() == ["abc", "d", "e", "f"]
+
+
+async def test_a_result_file_as_windows_saves_it(run):
+    await run(*"ab")
+    run.answer(1)
+    clean = await run(*"ab")
+    output = run.folder / "batch_1_output.jsonl"
+    (run.folder / "OUT.JSONL").write_bytes(b"\xef\xbb\xbf" + output.read_bytes().replace(b"\n", b" \r\n\r\n").strip())
+    (run.folder / "._OUT.JSONL").write_bytes(b"\x00\x05\xff")
+    output.unlink()
+    assert await run(*"ab") == clean
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"custom_id": "a", "respo',
+        b"[]",
+        b"\xff\xfe{",
+        b'{"custom_id": "a", "body": {}}',
+        b'{"custom_id": "a", "response": {"status_code": 200, "body": "text"}}',
+        b'{"custom_id": "a", "response": {"status_code": "ok"}}',
+    ],
+)
+async def test_a_malformed_line_is_named(run, line):
+    await run("a")
+    (run.folder / "out.jsonl").write_bytes(expired_line("a").encode() + line)
+    with pytest.raises(UsageError, match=r"out.jsonl, line 2: [^\n]+$"):
+        await run("a")
+    assert run.requested() == ["a"]
+
+
+_KEYS = "choices message content text usage prompt_tokens completion_tokens finish_reason error code model"
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_KEYS.split()), inner),
+    max_leaves=12,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(_JSON)
+def test_any_json_is_a_reply_or_a_named_fault(body):
+    assert read_error(None, body).cause.isprintable()
+    try:
+        reply, _ = read_completion(body, "provider", "model")
+    except MalformedCompletion:
+        return
+    assert Reply.model_validate_json(reply.model_dump_json()) == reply
+
+
+async def test_it_submits_and_fetches_its_own_files(api, tmp_path):
+    run = Run(tmp_path, submit=True, base_url=api.url)
+    for _ in range(2):
+        assert kinds(await run(*"abc")) == [ReplyPending] * 3
+    api.finish_batches("expired", expire_after=2)
+    assert kinds(await run(*"abc")) == [Reply, Reply, ReplyPending]
+    api.finish_batches()
+    replies = await run(*"abc")
+    assert (len(api.batches), len(api.calls)) == (2, 3)
+    assert sum(reply.cost_usd for reply in replies) == pytest.approx(api.billed_usd)
+
+
+async def test_a_batch_whose_creation_went_unheard_is_not_made_twice(api, tmp_path):
+    run = Run(tmp_path, submit=True, base_url=api.url)
+    api.drop_batch_creation = True
+    with pytest.raises(PolicyError, match="Batch API"):
+        await run("a")
+    api.finish_batches()
+    assert (kinds(await run("a")), len(api.batches)) == ([Reply], 1)
+
+
+async def test_a_failed_batch_gives_its_cause_and_is_asked_again(api, tmp_path):
+    run = Run(tmp_path, submit=True, base_url=api.url)
+    await run("a")
+    api.finish_batches("failed")
+    with pytest.raises(PolicyError, match="Enqueued token limit"):
+        await run("a")
+    await run("a")
+    api.finish_batches()
+    assert (kinds(await run("a")), len(api.batches)) == ([Reply], 2)
+
+
+async def test_files_written_without_a_key_are_submitted_later_unless_somebody_ran_them(api, run, monkeypatch):
+    await run(*"ab")
+    await run("c")
+    run.answer(1, expire_after=1)
+    (run.folder / "errors.jsonl").unlink()
+    with_key = Run(run.run_dir, submit=True, base_url=api.url, api_key_env="BATCH_KEY")
+    with pytest.raises(UsageError, match="BATCH_KEY is not set"):
+        await with_key(*"abc")
+    monkeypatch.setenv("BATCH_KEY", "key")
+    await with_key(*"abc")
+    assert list(api.files.values()) == [(run.folder / "requests-0002.jsonl").read_text()]
+
+
+async def test_each_model_has_files_of_its_own(tmp_path):
+    await Run(tmp_path, ideas={"model": "thinker"})(prompt("a", purpose="ideas"), "b")
+    models = {str(f.parent.relative_to(tmp_path)): json.loads(f.read_text()) for f in tmp_path.rglob("*.jsonl")}
+    assert {folder: line["body"]["model"] for folder, line in models.items()} == {
+        "batch": "m",
+        "batch/ideas": "thinker",
+    }
+
+
+async def test_a_batch_folder_replays_for_free(run):
+    await run("a")
+    run.answer(1)
+    (paid,) = await run("a")
+    async with open_policy(PolicyConfig(path=run.folder), "unused") as policy:
+        assert policy.max_cost_usd(prompt("a")) == 0
+        replayed = await policy.complete(prompt("a"))
+        assert replayed == paid.model_copy(update={"replayed": True, "cost_usd": 0, "provider": "replay"})
+        with pytest.raises(PolicyError, match="no reply to b"):
+            await policy.complete(prompt("b"))
+    with pytest.raises(UsageError, match="no file or folder"):
+        async with open_policy(PolicyConfig(path=run.folder / "missing"), "unused"):
+            pass
