@@ -43,7 +43,7 @@ def config_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str,
     """Every dotted key that `model` takes."""
     for name, field in model.model_fields.items():
         nested = list(_models_in(field.annotation))
-        if not nested:
+        if not nested or model in nested:
             yield prefix + name, field
         for inner in nested:
             if inner is not model and prefix.count(".") < 2:
