@@ -24,6 +24,7 @@ class Finished:
     output: str  # the start of stdout and stderr
     timed_out: bool = False
     exceeded: str | None = None  # another limit that ended it, in words
+    seconds: float = 0.0  # that counted against its limit
 
 
 class Commands:
@@ -71,23 +72,23 @@ class Commands:
                     with suppress(ProcessLookupError):
                         os.sched_setaffinity(process.pid, self.cores)
                 with self.pausing(group):
-                    timed_out, exceeded = await self._watch(process, group, limits)
+                    timed_out, exceeded, seconds = await self._watch(process, group, limits)
             finally:
                 group.send(signal.SIGKILL)
                 returncode = await process.wait()
-            return Finished(returncode, group.printed(_KEPT_OUTPUT_BYTES), timed_out, exceeded)
+            return Finished(returncode, group.printed(_KEPT_OUTPUT_BYTES), timed_out, exceeded, seconds)
 
     async def _watch(
         self, process: asyncio.subprocess.Process, group: Group, limits: Limits
-    ) -> tuple[bool, str | None]:
+    ) -> tuple[bool, str | None, float]:
         spent = 0.0
         ended = asyncio.ensure_future(process.wait())
         while spent <= limits.seconds:
             start = time.monotonic()
             if (await asyncio.wait([ended], timeout=2 * POLL_SECONDS))[0]:
-                return False, None
+                return False, None, spent
             if not self._paused:
                 spent += time.monotonic() - start
                 if exceeded := group.exceeded(limits):
-                    return False, exceeded
-        return True, None
+                    return False, exceeded, spent
+        return True, None, spent
