@@ -1,0 +1,17 @@
+"""`rlkernel export`: make a view of one run or many, for training."""
+
+from rlkernel.data.views import ExportConfig, export
+
+Config = ExportConfig
+
+
+def run(config: Config) -> None:
+    manifest = export(config)
+    print(f"{config.folder}: view {manifest.view}, {manifest.rows:,} rows from {manifest.problems:,} problems")
+    print(f"Tokens in a row: {manifest.tokens}")
+    for reason, count in manifest.left_out.items():
+        print(f"Left out: {reason} ({count:,})")
+    if manifest.template_strips_reasoning:
+        print(f"The chat template of {config.tokenizer} strips reasoning. `rlkernel train` keeps it; others may not.")
+    if not config.verify:
+        print("Not checked with the stock headers: see the column stock_build.")

@@ -1,0 +1,34 @@
+"""Words the assistant's side of a row."""
+
+import re
+
+from rlkernel.types import Idea, Message, Reply
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+def split_reasoning(reply: Reply | None) -> tuple[str, str]:
+    """The reasoning, whether it came in its own field or in the text, and the answer."""
+    if reply is None:
+        return "", ""
+    inline, _, answer = reply.text.rpartition(THINK_CLOSE)
+    parts = [(reply.reasoning or "").strip(), inline.strip().removeprefix(THINK_OPEN).strip()]
+    return "\n\n".join(filter(None, parts)), answer.strip()
+
+
+def assistant(answer: str, reasoning: str = "") -> list[Message]:
+    thinking = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n" if reasoning else ""
+    return [{"role": "assistant", "content": thinking + answer}]
+
+
+def code_block(code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}python\n{code.strip()}\n{fence}"
+
+
+def numbered(ideas: list[Idea]) -> str:
+    """In the form that the ideas prompt asks for."""
+    return "\n".join(
+        f"{number}. {f'[{idea.technique}] ' if idea.technique else ''}{idea.text}"
+        for number, idea in enumerate(ideas, 1)
+    )

@@ -1,0 +1,63 @@
+"""The views: what each holds, and in which columns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from rlkernel.data.dataset import dataset_schema
+from rlkernel.data.views.choose import Chooser, Example
+from rlkernel.data.views.config import ViewName
+from rlkernel.types import Rules
+
+Columns = dict[str, pa.DataType]
+
+
+def _as_in_dataset(names: str) -> Columns:
+    return {name: dataset_schema().field(name).type for name in names.split()}
+
+
+_MESSAGES = dataset_schema().field("messages").type
+_TEXT = pa.string()
+_RULES = {name: pa.bool_() if field.annotation is bool else _TEXT for name, field in Rules.model_fields.items()}
+_SOURCE = _as_in_dataset("id status speedup reward provider model replayed")
+_EVERY_VIEW = _as_in_dataset("problem_id problem_hash hardware backend precision")
+_EVERY_VIEW |= {"problem_fingerprint": _TEXT, "tokens": pa.int64()}
+
+_SFT = {"prompt": _MESSAGES, "completion": _MESSAGES} | _SOURCE
+_PAIRS = dict.fromkeys(("prompt", "chosen", "rejected"), _MESSAGES)
+_PAIRS |= {f"{side}_{name}": type_ for side in ("chosen", "rejected") for name, type_ in _SOURCE.items()}
+_VERL = {
+    "data_source": _TEXT,
+    "prompt": _MESSAGES,
+    "ability": _TEXT,
+    "reward_model": pa.struct({"style": _TEXT, "ground_truth": _TEXT}),
+    "extra_info": pa.struct(_RULES),
+}
+_KERNELS = {"file": _TEXT, "stock_build": pa.bool_()} | _as_in_dataset("code problem kernel_ms baseline_ms")
+
+
+@dataclass(frozen=True)
+class View:
+    about: str
+    choose: Callable[[Chooser], Iterator[Example]]
+    columns: Columns
+    per_problem: int = 16
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(self.columns | _EVERY_VIEW)
+
+
+VIEWS: dict[ViewName, View] = {
+    "sft": View("The one-shot prompt, answered with the best kernel.", Chooser.sft, _SFT, 1),
+    "sft_idea": View("The one-shot prompt, answered with ideas and then their kernel.", Chooser.sft_idea, _SFT, 1),
+    "sft_improve": View("A correct kernel, answered with a clearly faster one.", Chooser.sft_improve, _SFT),
+    "sft_repair": View("A failed kernel and its feedback, answered with a correct one.", Chooser.sft_repair, _SFT),
+    "dpo": View("Two answers to one prompt that differ by more than noise.", Chooser.dpo, _PAIRS),
+    "kto": View("Answers, labelled good or bad by the grader.", Chooser.kto, _SFT | {"label": pa.bool_()}),
+    "ideas": View("Two ideas whose kernels differ by more than noise.", Chooser.ideas, _PAIRS),
+    "grpo": View("One-shot prompts, for TRL's GRPO.", Chooser.grpo, {"prompt": _MESSAGES, "problem": _TEXT} | _RULES),
+    "verl": View("One-shot prompts, in verl's columns.", Chooser.verl, _VERL),
+    "kernels": View("The best kernels, as files for plain PyTorch.", Chooser.kernels, _KERNELS | _SOURCE | _RULES, 1),
+}

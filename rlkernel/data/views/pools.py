@@ -1,0 +1,161 @@
+"""Gathers, problem by problem, the kernels of several runs that can be compared with each other."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from rlkernel.data.journal import Journal
+from rlkernel.data.records import Call
+from rlkernel.data.rows import Row, problem_rows
+from rlkernel.data.views.config import ExportConfig
+from rlkernel.problems import load_problems
+from rlkernel.problems.structure import fingerprint
+from rlkernel.search.prompts import Target, one_shot_messages
+from rlkernel.search.rewards import earned_speedup
+from rlkernel.types import Attempt, Message, Problem, Status
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """What choosing needs to know of a row. Its texts stay in the journal until it is chosen."""
+
+    journal: Journal
+    id: str
+    parent_id: str | None
+    group_id: str
+    status: Status
+    reward: float
+    speedup: float | None  # only of a kernel that may win
+    low: float  # the interval of that speedup; else 0
+    high: float
+    retimed: bool
+    code_key: bytes  # equal for kernels that differ only in blank lines and line endings
+    prompt_key: bytes | None
+    provider: str | None
+    idea_provider: str | None
+    idea_prompt_id: str | None
+    idea_credit: float | None
+
+    @classmethod
+    def of(cls, journal: Journal, row: Row) -> "Candidate":
+        speedup = earned_speedup(row)
+        return cls(
+            journal=journal,
+            speedup=speedup,
+            low=(row.speedup_low or speedup) if speedup else 0.0,
+            high=(row.speedup_high or speedup) if speedup else 0.0,
+            code_key=_digest("\n".join(filter(None, map(str.rstrip, (row.code or row.reply or "").splitlines())))),
+            prompt_key=_digest("\0".join(m["content"] for m in row.messages)) if row.messages else None,
+            **{name: getattr(row, name) for name in _COPIED},
+        )
+
+    def attempt(self) -> Attempt:
+        return self.journal.attempt(self.id)
+
+    def call(self) -> Call | None:
+        """None for the user's own starting kernel."""
+        return self.journal.call(self.id)
+
+    def beats(self, other: "Candidate", min_gain: float) -> bool:
+        """By more than noise: the other one failed, or its interval ends `min_gain` below where this one's begins."""
+        return self.speedup is not None and self.code_key != other.code_key and self.low > other.high * (1 + min_gain)
+
+
+_COPIED = (
+    *("id", "parent_id", "group_id", "status", "reward", "retimed"),
+    *("provider", "idea_provider", "idea_prompt_id", "idea_credit"),
+)
+
+
+@dataclass
+class Pool:
+    """One problem, on one kind of hardware and under one set of rules."""
+
+    problem: Problem
+    target: Target
+    journals: list[Journal]
+    candidates: list[Candidate] = field(default_factory=list)  # the best first
+
+    @cached_property
+    def one_shot(self) -> list[Message]:
+        return one_shot_messages(self.journals[0], self.problem.hash)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.problem.source)
+
+
+def read_pools(journals: Sequence[Journal], config: ExportConfig, left_out: Counter[str]) -> Iterator[Pool]:
+    """Counts in `left_out`, by reason, what it passes over."""
+    held_out = load_problems(config.held_out, journals[0].info().rules.backend) if config.held_out else []
+    look_alikes = {fingerprint(problem.source) for problem in held_out}
+    runs_of: defaultdict[str, list[Journal]] = defaultdict(list)
+    for journal in journals:
+        for problem_hash in journal.problem_ids():
+            runs_of[problem_hash].append(journal)
+    for problem_hash, runs in runs_of.items():
+        for pool in _empty_pools(problem_hash, runs, left_out):
+            if not _is_wanted(pool.target, config):
+                left_out["problems on another back end, track or card"] += 1
+            elif look_alikes and pool.fingerprint in look_alikes:
+                left_out["problems that look like a held-out one"] += 1
+            else:
+                yield replace(pool, candidates=_ranked(_candidates(pool, left_out), left_out))
+
+
+def _empty_pools(problem_hash: str, journals: list[Journal], left_out: Counter[str]) -> Iterable[Pool]:
+    pools: dict[object, Pool] = {}
+    for journal in journals:
+        state = journal.problem(problem_hash)
+        if state.vetting and state.vetting.fault:
+            left_out["problems that cannot be graded"] += 1
+            continue
+        target = Target.of_run(journal.info(), state.vetting)
+        key = target.rules, target.hardware, target.threads, state.vetting and state.vetting.grader_version
+        pools.setdefault(key, Pool(state.problem, target, [])).journals.append(journal)
+    return pools.values()
+
+
+def _is_wanted(target: Target, config: ExportConfig) -> bool:
+    card = (target.hardware or "").casefold()
+    return (
+        (not config.backend or target.rules.backend in config.backend)
+        and (not config.precision or target.rules.precision in config.precision)
+        and (not config.hardware or any(name.casefold() in card for name in config.hardware))
+    )
+
+
+def _candidates(pool: Pool, left_out: Counter[str]) -> Iterator[Candidate]:
+    for journal in pool.journals:
+        for row in problem_rows(journal, pool.problem.hash):
+            if row.kind == "ideas":
+                continue
+            if row.reward is None:
+                left_out["attempts with no reward"] += 1
+            elif row.code is None and (row.finish != "stop" or not row.reply):
+                left_out["replies that did not finish"] += 1
+            else:
+                yield Candidate.of(journal, row)
+
+
+def _ranked(candidates: Iterable[Candidate], left_out: Counter[str]) -> list[Candidate]:
+    """Copies of a kernel share one measurement, so that copying it buys no luck. One that was ever wrong can't win."""
+    copies: defaultdict[bytes, list[Candidate]] = defaultdict(list)
+    for candidate in candidates:
+        copies[candidate.code_key].append(candidate)
+    ranked = []
+    for alike in copies.values():
+        winners = [one for one in alike if one.speedup]
+        ranked += [one for one in alike if not one.speedup]
+        if winners and any(one.status in (Status.WRONG, Status.CHEAT) for one in alike):
+            left_out["kernels that were wrong on another try"] += len(winners)
+        elif winners:
+            surest = max(winners, key=lambda one: one.retimed)
+            ranked += [replace(one, speedup=surest.speedup, low=surest.low, high=surest.high) for one in winners]
+    return sorted(ranked, key=lambda one: (-(one.speedup or 0), not one.retimed, -one.reward))
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()
