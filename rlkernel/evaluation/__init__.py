@@ -1,0 +1,1 @@
+"""Scores a policy, or kernels already written, on a set of problems."""
