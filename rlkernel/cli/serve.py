@@ -13,6 +13,7 @@ from rlkernel.errors import UsageError
 from rlkernel.grading.access import check_exposure
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
+from rlkernel.grading.dispatch import Dispatcher
 from rlkernel.grading.requests import read_token
 from rlkernel.grading.server import Server, ServerConfig
 from rlkernel.types import Backend, Rules
@@ -42,8 +43,8 @@ async def _serve(config: Config, token: str | None) -> None:
     _on_signal(task.cancel)
     try:
         async with open_grader(config.grader) as grader:
-            if config.backend is not None:
-                await grader.start(config.backend)  # type: ignore[attr-defined]
+            if config.backend is not None and isinstance(grader, Dispatcher):
+                await grader.start(config.backend)
             async with Server(grader, config, rules, token) as server:
                 told_to_stop = asyncio.Event()
                 _on_signal(told_to_stop.set)
