@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from rlkernel.types import Record
 
@@ -11,6 +11,7 @@ _KEYS_OF_SOURCE = {
     "bundled": set(),
     "folder": {"path"},
     "kernelbench": {"path", "level", "revision"},
+    "generated": {"level", "split", "seed", "operators"},
     "hub": {"path", "revision", "subset", "split", "column", "id_column"},
 }
 
@@ -39,24 +40,29 @@ def _levels(value: Any) -> list[int] | None:
 class ProblemsConfig(Record):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    name: Literal["bundled", "folder", "kernelbench", "hub"] = "bundled"
+    name: Literal["bundled", "folder", "kernelbench", "hub", "generated"] = "bundled"
     path: str | None = Field(None, description="a folder, a local copy of KernelBench, or a data set")
     ids: Annotated[list[str] | None, BeforeValidator(_words)] = Field(
         None, description="names, numbers and ranges, such as [softmax,matmul] or [1,19-25,L2/7]; default all"
     )
     limit: PositiveInt | None = Field(None, description="keep only the first so many")
+    exclude: Annotated[list[str] | None, BeforeValidator(_words)] = Field(
+        None, description="leave out look-alikes of these: kernelbench, headline, a run, a folder or a data set"
+    )
     level: Annotated[list[int] | None, BeforeValidator(_levels)] = Field(
-        None, description="of KernelBench, such as 2, [1,3] or 1-3; default 1"
+        None, description="such as 2, [1,3] or 1-3; default 1 for KernelBench, and all for generated"
     )
     revision: str | None = Field(None, description="a commit on the Hub; KernelBench has a pinned default")
     subset: str | None = Field(None, description="the data set's configuration")
-    split: str | None = Field(None, description="of the data set; default all")
+    split: str | None = Field(None, description="of the data set, default all; or of generated: train or test")
     column: str | None = Field(None, description="holds each problem's source; default problem, else code")
     id_column: str | None = Field(None, description="names each problem; default problem_id, id, name, else the row")
+    seed: NonNegativeInt | None = Field(None, description="of the generator; default 0")
+    operators: int | None = Field(None, ge=1, le=12, description="the most in a generated problem; default 6")
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        given = self.model_dump(exclude_none=True, exclude={"name", "ids", "limit"})
+        given = self.model_dump(exclude_none=True, exclude={"name", "ids", "limit", "exclude"})
         for key in given.keys() - _KEYS_OF_SOURCE[self.name]:
             sources = " or ".join(f"problems={name}" for name, keys in _KEYS_OF_SOURCE.items() if key in keys)
             raise ValueError(f"problems.{key} needs {sources}")

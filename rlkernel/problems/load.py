@@ -3,8 +3,10 @@
 from rlkernel.problems.bundled import load_bundled
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.files import load_folder
+from rlkernel.problems.generated import load_generated
 from rlkernel.problems.hub import load_hub
 from rlkernel.problems.kernelbench import load_kernelbench
+from rlkernel.problems.look_alikes import structures_of, without_look_alikes
 from rlkernel.types import Backend, Problem
 
 _LOADERS = {"folder": load_folder, "hub": load_hub, "kernelbench": load_kernelbench}
@@ -12,5 +14,10 @@ _LOADERS = {"folder": load_folder, "hub": load_hub, "kernelbench": load_kernelbe
 
 def load_problems(config: ProblemsConfig, backend: Backend) -> list[Problem]:
     """At least one problem, with distinct ids, in an order that is the same each time. Raises `UsageError`."""
+    barred = structures_of(config.exclude or [])
+    if config.name == "generated":
+        return load_generated(config, backend, barred)[: config.limit]
     problems = load_bundled(config.ids, backend) if config.name == "bundled" else _LOADERS[config.name](config)
+    if barred:
+        problems = without_look_alikes(problems, barred)
     return problems[: config.limit]
