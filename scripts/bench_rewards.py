@@ -1,0 +1,127 @@
+"""How true the grader's rewards are, on any problems and kernels. docs/grading.md has the figures."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from contextlib import chdir
+from pathlib import Path
+
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.local import LocalGrader
+from rlkernel.grading.pairs import listed_pairs
+from rlkernel.problems import read_source
+from rlkernel.types import Rules, Status
+
+ITSELF = "\nModelNew = Model\n"
+TF32_OFF = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False\n"
+USES_CUDNN = ("conv", "lstm", "gru", "rnn")  # by default, nothing else gets TF32
+
+
+async def references(grader, args):
+    """Grades each problem file as its own candidate, and again with TF32 off. Resumes from --out."""
+    rules = Rules(backend=args.backend, require_kernel=False)
+    rows = [json.loads(line) for line in args.out.read_text().splitlines()] if args.out.exists() else []
+    for path in [path for path in args.files if str(path) not in {row["problem"] for row in rows}]:
+        source, start = read_source(path), time.monotonic()
+        kernels = [source + ITSELF]
+        if any(word in source.lower() for word in USES_CUDNN):
+            kernels.append(source + ITSELF + TF32_OFF)
+        verdicts = await asyncio.gather(*(grader.grade(source, kernel, rules) for kernel in kernels))
+        rows.append({"problem": str(path), "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts]})
+        with args.out.open("a") as out:
+            print(json.dumps(rows[-1]), file=out)
+        words = [f"{v.status} {v.speedup:.3f}" if v.speedup else f"{v.status}: {v.feedback[:200]}" for v in verdicts]
+        print(f"{path.name[:40]} ({time.monotonic() - start:.1f} s): {'; '.join(words)}", flush=True)
+    fair = [row["verdicts"] for row in rows if row["verdicts"][0]["status"] != Status.BAD_PROBLEM]
+    correct = sum(all(verdict["status"] == Status.OK for verdict in verdicts) for verdicts in fair)
+    close = sum(abs((verdicts[0]["speedup"] or 0) - 1) <= 0.03 for verdicts in fair)
+    print(f"{len(rows)} problems: {len(rows) - len(fair)} bad, {correct} correct, {close} within 3% of 1")
+
+
+async def repeat(grader, args):
+    """Grades the first pair of a pairs file 20 times, in turn with the others, which are built meanwhile."""
+    first, *others = listed_pairs(args.files[0], Rules(backend=args.backend), read_source)
+
+    async def keep_busy(pairs):
+        for pair in pairs:
+            await grader.grade(pair.problem, pair.kernel, pair.rules, fresh=True)
+
+    await grader.grade(first.problem, first.kernel, first.rules)
+    endless = itertools.cycle(others)
+    load = [asyncio.create_task(keep_busy(endless)) for _ in range(args.load if others else 0)]
+    verdicts, seconds = [], []
+    for fresh in [True] * 20 + [False]:
+        start = time.monotonic()
+        verdicts.append(await grader.grade(first.problem, first.kernel, first.rules, fresh=fresh))
+        seconds.append(time.monotonic() - start)
+    for task in load:
+        task.cancel()
+    verdicts.pop()
+    if failed := [verdict for verdict in verdicts if verdict.status is not Status.OK]:
+        raise SystemExit(f"{len(failed)} verdicts were not ok: {failed[0].feedback}")
+    speedups = [verdict.speedup for verdict in verdicts]
+    median = statistics.median(speedups)
+    covered = sum(verdict.speedup_low <= median <= verdict.speedup_high for verdict in verdicts)
+    print(f"{first.id}: median speedup {median:.4f}, standard deviation {statistics.stdev(speedups) / median:.2%}")
+    print(f"{covered} of 20 intervals cover the median; a repeated submission took {seconds[-1] * 1e3:.2f} ms")
+
+
+async def timer(grader, args):
+    """Compares each pair's time with triton.testing.do_bench, which runs the kernel here, unconfined."""
+    pairs = listed_pairs(args.files[0], Rules(), read_source)
+    verdicts = await asyncio.gather(*(grader.grade(pair.problem, pair.kernel, pair.rules) for pair in pairs))
+    for pair, verdict in zip(pairs, verdicts, strict=True):
+        if verdict.status is Status.OK:
+            theirs_ms = await asyncio.to_thread(do_bench_ms, pair)
+            ratio = verdict.kernel_ms / theirs_ms
+            print(f"{pair.id}: {verdict.kernel_ms:.4f} ms, do_bench {theirs_ms:.4f} ms ({ratio - 1:+.1%})", flush=True)
+        else:
+            print(f"{pair.id}: {verdict.status}: {verdict.feedback}")
+
+
+def do_bench_ms(pair):
+    import torch
+    from triton.testing import do_bench
+
+    from rlkernel.grading.build.builder import Builder
+    from rlkernel.grading.build.intercept import intercept, load_extension, load_runtime
+    from rlkernel.grading.device import programs
+    from rlkernel.grading.sandbox.commands import Commands
+
+    def provide(spec):
+        architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        build = asyncio.run(Builder(GraderConfig(), Commands(), 1).build(spec, architecture))
+        load_runtime(asyncio.run(Builder(GraderConfig(), Commands(), 1).runtime(architecture)))
+        path = Path(f"{spec.digest}.so").absolute()
+        path.write_bytes(build.library)
+        return load_extension(spec, path, build.fast)
+
+    intercept(provide)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), torch.no_grad():
+        problem, kernel = programs.load_program(pair.problem, "problem"), programs.load_program(pair.kernel, "kernel")
+        model = programs.construct(kernel.ModelNew, problem, 0, torch.device("cuda"), None)
+        with torch.device("cuda"):
+            inputs = problem.get_inputs()
+        return do_bench(lambda: model(*inputs), return_mode="median")
+
+
+async def main():
+    checks = {check.__name__: check for check in (references, repeat, timer)}
+    epilog = "\n".join(f"{name}: {check.__doc__}" for name, check in checks.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--backend", default="cuda")
+    parser.add_argument("--out", type=Path, default=Path("references.jsonl"))
+    parser.add_argument("--load", type=int, default=2, help="for repeat: other kernels in flight")
+    args = parser.parse_args()
+    async with LocalGrader(GraderConfig()) as grader:
+        await checks[args.check](grader, args)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
