@@ -22,6 +22,14 @@ def memory_bytes() -> int:
     return min([physical, *(int(limit) for (limit,) in limits if limit != "max")])
 
 
+def waited_ms(pid: int) -> float:
+    """How long a process's main thread has been ready to run, but without a core."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e6
+    except OSError:  # Linux can be built without it
+        return 0.0
+
+
 def visible_gpus() -> list[str]:
     """One value of CUDA_VISIBLE_DEVICES for each card that the job may use."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

@@ -8,26 +8,30 @@ import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 import torch
 
 from rlkernel.grading.device import driver
-from rlkernel.grading.machine import memory_bytes
+from rlkernel.grading.machine import memory_bytes, waited_ms
 
 MAX_CALLS = 16  # in one timed batch
 Mapping = tuple[int, Callable[[], None]]  # an address, and how to unmap it
 
 
 class HostInterval:
+    """Wall time, less the time spent waiting for a core that another program held, but never less than was computed."""
+
     def start(self) -> None:
-        self._start = perf_counter()
+        self._waited_ms, self._computed, self._start = waited_ms(os.getpid()), process_time(), perf_counter()
 
     def stop(self) -> None:
-        self._end = perf_counter()
+        wall_ms = (perf_counter() - self._start) * 1e3
+        computed_ms = (process_time() - self._computed) * 1e3 / torch.get_num_threads()
+        self._elapsed_ms = min(wall_ms, max(wall_ms - (waited_ms(os.getpid()) - self._waited_ms), computed_ms))
 
     def elapsed_ms(self) -> float:
-        return (self._end - self._start) * 1e3
+        return self._elapsed_ms
 
 
 class Cpu:

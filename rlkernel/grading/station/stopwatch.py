@@ -1,11 +1,12 @@
 """Times a runner against the baseline, and holds its claims against a clock that it cannot reach."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from rlkernel.grading.machine import waited_ms
 from rlkernel.grading.messages import Batch, Plan
 from rlkernel.grading.sandbox.child import Child, ChildFailed
 from rlkernel.grading.station.outcomes import Rejected, parsed
@@ -95,7 +96,8 @@ class Stopwatch:
     def _on_cpu(self, inputs: list[Any]) -> tuple[Any, float]:
         """Time spent waiting for a core that another program holds is left out, but never time spent computing."""
         members = self.runner.group.members()
-        computed_ms, waited_ms = _computed_ms(members), _waited_ms(self.runner.group.leader)
+        leader = self.runner.group.leader
+        computed_before_ms, waited_before_ms = _computed_ms(members), waited_ms(leader) + waited_ms(os.getpid())
         self.judge.call("reveal")
         start = time.perf_counter()
         self.runner.resume()
@@ -103,8 +105,8 @@ class Stopwatch:
         wall_ms = (time.perf_counter() - start) * 1e3
         self.runner.pause()
         self.judge.call("collect")
-        computed_ms, waited_ms = _computed_ms(members) - computed_ms, _waited_ms(self.runner.group.leader) - waited_ms
-        return reply, max(wall_ms - waited_ms, computed_ms / self.threads)
+        wall_ms -= waited_ms(leader) + waited_ms(os.getpid()) - waited_before_ms
+        return reply, max(wall_ms, (_computed_ms(members) - computed_before_ms) / self.threads)
 
 
 def _enough(samples: Samples, floor_ms: float, seconds: float) -> bool:
@@ -124,10 +126,3 @@ def _computed_ms(pids: list[int]) -> float:
         with suppress(OSError):
             seconds += time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
     return seconds * 1e3
-
-
-def _waited_ms(pid: int) -> float:
-    try:
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e6
-    except OSError:  # Linux can be built without it
-        return 0.0

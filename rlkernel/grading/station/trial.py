@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlkernel.errors import MachineError
+from rlkernel.grading.device import official
 from rlkernel.grading.jobs import Job
-from rlkernel.grading.messages import Called, Finding, Plan, Trace
+from rlkernel.grading.messages import Called, Finding, Milliseconds, Plan, Trace
 from rlkernel.grading.sandbox.child import ChildFailed
 from rlkernel.grading.station import feedback
 from rlkernel.grading.station.crew import Crew
@@ -69,6 +70,8 @@ class Trial:
                 self._ask(type(None), "load", self._job.problem, self._job.kernel, self._deliver())
             with self._stage("check", "running forward"):
                 self._found["official_correct"] = self._passes_official_check()
+                if self._job.rules.official_timing and self._found["official_correct"]:
+                    self._time_officially()
                 traces = self._check()
                 self._found["correct"] = True
                 self._refuse_library_work(traces)
@@ -160,9 +163,22 @@ class Trial:
             if not self._judge.call("check_official", self._call(self._judge.call("offer_official")).result):
                 return False
             start = min(start, time.monotonic())  # the first call also loads code
-            if time.monotonic() - start > _OFFICIAL_SECONDS:
+            if time.monotonic() - start > _OFFICIAL_SECONDS and not self._job.rules.official_timing:
                 break
         return True
+
+    def _time_officially(self) -> None:
+        """Before our own checks, so that a kernel which only KernelBench accepts has its time too."""
+        times: list[float] = []
+        calls = official.KERNEL_UNCOUNTED + official.TRIALS
+        with self._crew.quiet():
+            baseline = self._judge.call("time_official")
+            deadline = time.monotonic() + official.LIMIT_SECONDS
+            # A second at a time, as the limit on a candidate's step holds for each request.
+            while len(times) < calls and time.monotonic() < deadline:
+                times += self._ask(list[Milliseconds], "time_official", baseline["inputs"], calls - len(times), 1.0)
+        kernel_ms = official.official_mean(times, official.KERNEL_UNCOUNTED)
+        self._found |= {"official_kernel_ms": kernel_ms, "official_baseline_ms": baseline["ms"]}
 
     def _check(self) -> list[Trace]:
         """The first call is not traced, since it may do work of its own that later calls reuse."""
