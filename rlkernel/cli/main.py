@@ -14,6 +14,7 @@ COMMANDS = {
     "regrade": "grade a run's kernels again, with no model calls",
     "exclude": "leave an attempt and its descendants out of a run, or take them back",
     "export": "make a view of runs for training, or write the best kernels as files",
+    "report": "write one HTML page about a run, or several side by side",
     "grade": "build, check and time one kernel, or many",
     "serve": "start a reward server",
     "scorecard": "test the grader on dishonest and on awkward kernels",

@@ -1,0 +1,74 @@
+// One attempt in full: its idea, verdict, diff from its parent and code.
+
+const techniqueTag = (group) => [
+  group.kind === "repair" && h("span.tag", "repair"),
+  group.idea && h("span.tag", spaced(group.idea.technique ?? "unlabelled")),
+];
+
+const resultText = (attempt) => (attempt.speedup ? times(attempt.speedup) : OUTCOMES[attempt.outcome].short);
+
+/** `link(attempt)` is the address that opens it. */
+function chip(attempt, link) {
+  const pace = attempt.speedup > 1 ? ".faster" : attempt.speedup ? ".slower" : "";
+  const properties = {
+    href: link(attempt),
+    "data-id": attempt.id,
+    title: `${attempt.id}: ${OUTCOMES[attempt.outcome].meaning}`,
+    style: { "--tone": outcomeColour(attempt.outcome) },
+  };
+  return h(`a.chip${pace}`, properties, resultText(attempt));
+}
+
+function verdictFacts({ verdict, retimed, author, spent }) {
+  const v = verdict ?? {};
+  const interval = v.speedup_low != null && ` (${times(v.speedup_low)} to ${times(v.speedup_high)})`;
+  const bounded = (error, bound) => error != null && `${scientific(error)}, of ${scientific(bound)} allowed`;
+  const facts = [
+    ["Status", v.status],
+    ["Speedup", v.speedup != null && [times(v.speedup), interval, retimed && ", timed again"]],
+    ["Time", v.kernel_ms != null && `${milliseconds(v.kernel_ms)}, against ${milliseconds(v.baseline_ms)}`],
+    ["RMS error", bounded(v.error, v.error_bound)],
+    ["Worst element", bounded(v.worst_error, v.worst_error_bound)],
+    ["KernelBench's check", v.official_correct != null && (v.official_correct ? "passes" : "fails")],
+    ["Time in its own code", v.custom_share != null && percent(v.custom_share)],
+    ["Graded on", v.hardware && [v.hardware, v.precision && `, ${v.precision}`]],
+    ["Written by", author && authorName(author)],
+    ["Reply", spent && [spent.tokens && plural(spent.tokens, "token"), !spent.unpriced && cost(spent), duration(spent.seconds)].filter(Boolean).join(", ")],
+  ];
+  return h("dl", facts.filter(([, value]) => value).map(([name, value]) => [h("dt", name), h("dd", value)]));
+}
+
+function diffPart({ code, parent }) {
+  if (!code || !parent) return null;
+  const part = (figures, ...body) => h("details.diff", { open: "" }, h("summary", "Diff from its parent", figures), body);
+  if (!parent.code) return part(null, note(parent.left_out ? "The parent's code is left out of this page." : "The parent has no code."));
+  const rows = diff(parent.code, code);
+  if (!rows) return part(null, note("Too long to compare here: rlkernel show prints the diff."));
+  const [added, removed] = ["added", "removed"].map((change) => rows.filter((row) => row.change === change).length);
+  if (!added && !removed) return part(null, note("The same as its parent."));
+  return part([h("span.plus", `+${added}`), h("span.minus", `−${removed}`)], listing(hunks(rows)));
+}
+
+function download(attempt) {
+  const href = URL.createObjectURL(new Blob([attempt.code], { type: "text/plain" }));
+  h("a", { href, download: `${attempt.id}.py` }).click();
+  URL.revokeObjectURL(href);
+}
+
+function attemptView(attempt, link) {
+  const { group, verdict, parent, children, code } = attempt;
+  const siblings = group.attempts.filter((other) => other !== attempt);
+  const relatives = [["Parent", parent ? [parent] : []], ["Siblings", siblings], ["Children", children]];
+  return [
+    h("p.eyebrow", `Round ${group.round}`, techniqueTag(group), h("code", attempt.id)),
+    h("h2", swatch(outcomeColour(attempt.outcome)), attempt.speedup ? `${times(attempt.speedup)} the baseline's speed` : OUTCOMES[attempt.outcome].meaning),
+    h("p.idea", group.idea?.text ?? `${KINDS[group.kind]}.`),
+    relatives.map(([name, kin]) => kin.length > 0 && h("div.kin", h("span.label", name), h("div.chips", kin.map((one) => chip(one, link))))),
+    h("h3", "Verdict"),
+    verdictFacts(attempt),
+    verdict?.feedback && h("pre.feedback", verdict.feedback),
+    attempt.left_out && notice("Its code and feedback are left out of this page. To see them: ", h("code", `rlkernel show run_dir=DIR id=${attempt.id}`)),
+    diffPart(attempt),
+    code && h("details.code", { open: "" }, h("summary", "Code"), codeListing(code), button(".quiet", () => download(attempt), "Save this kernel")),
+  ].map((part) => part || null);
+}

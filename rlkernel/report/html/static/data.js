@@ -1,0 +1,45 @@
+// The page's data, and the place in it that the address names.
+
+const report = JSON.parse(document.getElementById("overview").textContent);
+for (const [index, run] of report.runs.entries()) {
+  Object.assign(run, { index, colour: seriesColour(index), byHash: new Map(run.problems.map((p) => [p.hash, p])) });
+}
+
+async function unpack(number) {
+  const bytes = Uint8Array.from(atob(document.getElementById(`chunk-${number}`).textContent), (c) => c.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+/** Adds `attempts`, by id, each with its `group`, `parent` and `children`. */
+async function loadTree(problem) {
+  const [chunk, place] = problem.tree;
+  const tree = (await unpack(chunk))[place];
+  tree.attempts = new Map();
+  for (const group of tree.groups) {
+    for (const attempt of group.attempts) {
+      Object.assign(attempt, { group, parent: tree.attempts.get(attempt.parent_id), children: [] });
+      attempt.parent?.children.push(attempt);
+      tree.attempts.set(attempt.id, attempt);
+    }
+  }
+  return tree;
+}
+
+/** From the oldest ancestor down to the attempt. */
+function lineage(attempt) {
+  const line = [];
+  for (; attempt; attempt = attempt.parent) line.push(attempt);
+  return line.reverse();
+}
+
+/** `#run=0&problem=HASH&attempt=ID`, which still holds when the report is written again. */
+function address(run, problem, attemptId) {
+  const pairs = Object.entries({ run: run?.index, problem: problem?.hash, attempt: attemptId });
+  return `#${new URLSearchParams(pairs.filter(([, value]) => value != null))}`;
+}
+
+function currentPlace() {
+  const named = new URLSearchParams(location.hash.slice(1));
+  const run = report.runs.length === 1 ? report.runs[0] : report.runs.find((one) => `${one.index}` === named.get("run"));
+  return { run, problem: run?.byHash.get(named.get("problem")), attemptId: named.get("attempt") };
+}

@@ -1,0 +1,109 @@
+// What a whole run teaches: which techniques paid, how attempts failed, and where time and money went.
+
+const PURPOSES = {
+  ideas: ["Ideas", "var(--accent)"],
+  working: ["Kernels that worked", "var(--ok)"],
+  failed: ["Kernels that did not", "var(--wrong)"],
+  unjudged: ["Kernels not judged", "var(--faint)"],
+  excluded: ["Kernels excluded", "var(--faint)"],
+};
+
+function techniquesSection(run) {
+  if (!run.techniques.length) return null;
+  const top = most(run.techniques.map((t) => t.paid / t.kernels)) || 1;
+  const columns = [
+    { title: "Technique", cell: (t) => sentence(t.name) },
+    { title: "Kernels", classes: ".number", cell: (t) => count(t.kernels) },
+    { title: "Worked", classes: ".number.wide", cell: (t) => percent(t.working / t.kernels) },
+    { title: "Paid", classes: ".number", cell: (t) => percent(t.paid / t.kernels) },
+    { title: "", classes: ".gauge.wide", cell: (t) => bar(t.paid / t.kernels / top, "var(--ok)") },
+    { title: "Median gain", classes: ".number", cell: (t) => times(t.median_gain) },
+    { title: "Winning steps", classes: ".number.wide", cell: (t) => count(t.winning) },
+  ];
+  return section(
+    "techniques",
+    "Which techniques paid",
+    h("div.panel", table(columns, run.techniques)),
+    note(
+      "A kernel paid if its whole interval lies above its nearest working ancestor, or above the baseline where it " +
+        "has none. The gain is over that one, among the kernels that paid. The model labelled its own ideas.",
+    ),
+  );
+}
+
+function failuresSection(run) {
+  const graded = gradedCount(run);
+  if (!graded) return null;
+  const present = Object.keys(OUTCOMES).filter((o) => run.outcomes[o] && o !== "waiting" && o !== "excluded");
+  const failures = present.filter((outcome) => outcome !== "ok").sort((a, b) => run.outcomes[b] - run.outcomes[a]);
+  const failure = (outcome) =>
+    h(
+      "li",
+      h("div.heading", h("b", swatch(outcomeColour(outcome)), outcome), `${count(run.outcomes[outcome])} (${percent(run.outcomes[outcome] / graded)})`),
+      note(OUTCOMES[outcome].meaning),
+      (run.causes[outcome] ?? []).map(([n, text, id]) => h("div.cause", { title: `Such as ${id}` }, h("span", count(n)), h("code", text))),
+    );
+  return section(
+    "failures",
+    "How attempts failed",
+    h(
+      "div.pair",
+      panel("Outcomes by round", outcomeChart(run.outcomes_by_round), legend(present.map((o) => [o, outcomeColour(o)]))),
+      panel("Failures, with their commonest messages", failures.length ? h("ul.failures", failures.map(failure)) : note("None failed.")),
+    ),
+  );
+}
+
+/** A row is `[name, colour, amount]`. */
+function shares(rows, heading, format) {
+  const total = sum(rows.map((row) => row[2]));
+  const top = most(rows.map((row) => row[2]));
+  const columns = [
+    { title: "", cell: ([name]) => name },
+    { title: "", classes: ".gauge", cell: ([, colour, amount]) => bar(amount / top, colour) },
+    { title: heading, classes: ".number", cell: ([, , amount]) => format(amount) },
+    { title: "Share", classes: ".number", cell: ([, , amount]) => percent(amount / total) },
+  ];
+  return table(columns, rows.filter((row) => row[2] > 0).sort((a, b) => b[2] - a[2]), { pageSize: 16 });
+}
+
+function spendingSection(run) {
+  const { spent, grading, spent_by_purpose: purposes } = run;
+  const unit = UNITS[run.unit];
+  const ideaSeconds = purposes.ideas?.seconds ?? 0;
+  const kernelSeconds = sum(Object.entries(purposes).map(([name, one]) => (name === "ideas" ? 0 : one.seconds)));
+  const time = [
+    ["Model: ideas", "var(--accent)", ideaSeconds],
+    ["Model: kernels", "var(--accent)", kernelSeconds],
+    ...Object.entries(grading.stage_seconds).map(([stage, seconds]) => [`Grader: ${spaced(stage)}`, "var(--series-1)", seconds]),
+  ];
+  const authors = [
+    { title: "Model", cell: ([author]) => authorName(author) },
+    { title: "Replies", classes: ".number", cell: ([, one]) => count(one.replies) },
+    { title: "Tokens", classes: ".number", cell: ([, one]) => compact(one.tokens || null) },
+    { title: "Cost", classes: ".number", cell: ([, one]) => cost(one) },
+  ];
+  return section(
+    "spending",
+    "Where time and money went",
+    h(
+      "div.pair",
+      panel(
+        "Time",
+        shares(time, "Time", duration),
+        note(
+          "Added up over work that ran side by side.",
+          grading.first_at != null && ` From the first verdict to the last took ${duration(grading.last_at - grading.first_at)}.`,
+        ),
+      ),
+      panel(
+        "Money",
+        shares(Object.entries(purposes).map(([name, one]) => [...PURPOSES[name], one[run.unit]]), unit.heading, unit.format),
+        spent.replies > 0 && table(authors, run.spent_by_author),
+        spent.unpriced > 0 && note(`No price is known for ${plural(spent.unpriced, "reply", "replies")}.`),
+        run.held_usd > 0 && note(`Calls still open may cost up to ${dollars(run.held_usd)} more.`),
+        run.unbilled_usd > 0 && note(`Calls that were lost or reported no cost may have cost up to ${dollars(run.unbilled_usd)} more.`),
+      ),
+    ),
+  );
+}

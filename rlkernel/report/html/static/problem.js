@@ -1,0 +1,95 @@
+// One problem: its best speedup over the search, the winning lineage and the tree.
+
+function progressPanels(run, problem) {
+  const unit = UNITS[run.unit];
+  const peers = report.runs.filter((other) => other.byHash.has(problem.hash) && comparable(run, other));
+  const series = (runs, points, end) =>
+    runs.map((other) => {
+      const same = other.byHash.get(problem.hash);
+      return { name: other.name, colour: other.colour, points: same[points], end: same[end] };
+    });
+  const key = (runs) => runs.length > 1 && legend(runs.map((other) => [other.name, other.colour]));
+  const sameUnit = peers.filter((other) => other.unit === run.unit);
+  const byRound = series(peers, "by_round", "last_round");
+  const min = byRound.some(({ points }) => points[0]?.[0] === 0) ? 0 : 1;
+  const roundAxis = { min, title: "round", integers: true, tick: count, format: (round) => `round ${round}` };
+  const spentAxis = { ...unit, title: unit.axis, integers: run.unit !== "usd" };
+  return h(
+    "div.pair",
+    panel("Best speedup by round", recordChart("Best speedup by round", roundAxis, byRound), key(peers)),
+    panel(
+      `Best speedup by ${unit.title}`,
+      recordChart(`Best speedup by ${unit.title}`, spentAxis, series(sameUnit, "by_spent", "spent")),
+      key(sameUnit),
+      run.unit !== "usd" && note("No reply of this run has a price, so it cannot be drawn by dollar."),
+      run.unit === "usd" && run.spent.unpriced > 0 && note("Replies of unknown price count as free."),
+    ),
+  );
+}
+
+function lineageView(winner, link) {
+  let before;
+  const step = (attempt) => {
+    const { group, speedup } = attempt;
+    const change = speedup && before ? speedup / before - 1 : null;
+    before = speedup ?? before;
+    return h(
+      "li",
+      h(
+        "a.step",
+        { href: link(attempt) },
+        h("div.label", group.round ? `Round ${group.round}` : "Start"),
+        h("div", h("div.eyebrow", techniqueTag(group)), h("p.idea", group.idea?.text ?? KINDS[group.kind])),
+        h(
+          "div.result",
+          speedup ? h("span.value", times(speedup)) : h("span.failed", spaced(attempt.outcome)),
+          change != null && h(change < 0 ? "span.minus" : "span.plus", `${change < 0 ? "−" : "+"}${percent(Math.abs(change))}`),
+          bar((speedup ?? 0) / winner.speedup, "var(--accent)"),
+        ),
+      ),
+    );
+  };
+  return h("ol.lineage", lineage(winner).map(step));
+}
+
+function omissions(problem, tree) {
+  const hidden = problem.nodes - tree.drawn;
+  return [
+    hidden > 0 &&
+      notice(
+        `This tree shows ${count(tree.drawn)} of ${plural(problem.nodes, "attempt")}: the winning lineage first, ` +
+          `then each round's fastest. It leaves out ${count(hidden)}.`,
+      ),
+    tree.without_text > 0 && notice(`The code and feedback of ${count(tree.without_text)} of these are left out.`),
+  ];
+}
+
+function problemView(run, problem, tree, link) {
+  const winner = tree.attempts.get(problem.best_id);
+  const source = h("details.source", h("summary", "The problem's source"));
+  const listSource = () => fill(source, "", [tree.source ? codeListing(tree.source) : note("Left out of this page.")]);
+  source.addEventListener("toggle", listSource, { once: true });
+  const timing = winner?.verdict.kernel_ms != null && `, in ${milliseconds(winner.verdict.kernel_ms)} against ${milliseconds(winner.verdict.baseline_ms)}`;
+  return [
+    h("h2", problem.id),
+    h(
+      "p.lead",
+      winner ? [h("a", { href: link(winner) }, `Best: ${times(winner.speedup)}`), timing, ". "] : "No working kernel yet. ",
+      `${count(problem.working)} of ${plural(problem.graded, "attempt")} worked.`,
+    ),
+    problem.fault ? notice(`This problem cannot be graded: ${problem.fault}`) : problem.note && note(`Stopped: ${problem.note}`),
+    progressPanels(run, problem),
+    winner && panel("The winning lineage", lineageView(winner, link)),
+    panel(
+      "The search tree",
+      tree.groups.length > 0 && [
+        note("A card is an idea, and each chip a kernel written for it. Open a chip for its code, diff and verdict."),
+        legend([["faster than the baseline", "var(--ok)"], ["correct, not faster", "var(--slower)"], ["winning lineage", "var(--accent)"]]),
+        treeView(tree, winner, link),
+      ],
+      problem.nodes === 0 && note("No attempts yet."),
+      omissions(problem, tree),
+    ),
+    source,
+  ];
+}

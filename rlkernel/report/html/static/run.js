@@ -1,0 +1,89 @@
+// The page of one run.
+
+const gradedCount = (run) => sum(run.problems.map((problem) => problem.graded));
+const solvedCount = (run) => run.problems.filter((problem) => problem.best).length;
+const fasterCount = (run) => run.problems.filter((problem) => problem.best > 1).length;
+const modelNames = (run) => run.spent_by_author.map(([author]) => authorName(author)).join(", ");
+
+/** What a reader must know before believing a figure. */
+function caveats(run) {
+  const authors = (test) => run.spent_by_author.filter(([author]) => test(author));
+  const replies = (found) => `${count(sum(found.map(([, spent]) => spent.replies)))} of ${count(run.spent.replies)} replies`;
+  const scripted = authors((author) => author.provider === "scripted");
+  const replayed = authors((author) => author.replayed && author.provider !== "scripted");
+  const waiting = run.outcomes.waiting ?? 0;
+  return [
+    scripted.length > 0 && `Scripted data: ${replies(scripted)} came from a script, not from a model.`,
+    replayed.length > 0 && `Replayed: ${replies(replayed)} were recorded earlier, not sampled for this run.`,
+    (run.unfinished || waiting > 0) &&
+      `This run had a round in progress when the page was written${waiting ? `, with ${plural(waiting, "attempt")} waiting for a reply or a verdict` : ""}.`,
+    run.regrade && "A regrade is half done, so the verdicts are not all comparable.",
+  ].filter(Boolean);
+}
+
+function problemsSection(run) {
+  const unit = UNITS[run.unit];
+  const columns = [
+    { title: "Problem", classes: ".name", cell: (p) => h("a", { href: address(run, p) }, p.id) },
+    { title: "Best", classes: ".number", cell: (p) => speedupText(p.best), sort: (p) => p.best ?? 0 },
+    { title: "By round", classes: ".wide", cell: (p) => sparkline(p.by_round, p.last_round) },
+    { title: "Worked", classes: ".number", cell: (p) => `${count(p.working)} of ${count(p.graded)}`, sort: (p) => ratio(p.working, p.graded) },
+    { title: unit.heading, classes: ".number.wide", cell: (p) => unit.format(p.spent), sort: (p) => p.spent },
+    { title: "The winner's idea", classes: ".remark.wide", cell: (p) => (p.fault ? `Bad problem: ${p.fault}` : (p.idea ?? p.note)) },
+  ];
+  const properties = (problem) => ({
+    "data-problem": problem.hash,
+    "aria-current": problem === shown.problem,
+    click: () => (location.hash = address(run, problem)),
+  });
+  return section("problems", "Problems", h("div.panel", table(columns, run.problems, { search: (p) => p.id, properties })));
+}
+
+const speedupText = (speedup) => h(speedup > 1 ? "b.plus" : "span", times(speedup));
+
+function omissionsSection(run) {
+  const { attempts, texts, sources } = run.left_out;
+  const all = sum(Object.values(run.outcomes));
+  const items = [
+    attempts > 0 && `${count(attempts)} of ${plural(all, "attempt")} are not drawn in the trees. Every winning lineage is.`,
+    texts > 0 && `${count(texts)} of the ${count(all - attempts)} that are drawn come without their code and feedback.`,
+    sources > 0 && `The source of ${plural(sources, "problem")}.`,
+    ["Prompts, reasoning, whole replies and earlier verdicts. ", h("code", "rlkernel show run_dir=DIR id=ID"), " prints any attempt."],
+  ];
+  return section(
+    "left-out",
+    "What this page leaves out",
+    h("ul.plain", items.filter(Boolean).map((item) => h("li", item))),
+    note(
+      `Charts and totals count all ${plural(gradedCount(run), "graded attempt")}`,
+      run.outcomes.excluded > 0 && `; the ${count(run.outcomes.excluded)} that were excluded count only as time and money`,
+      ".",
+    ),
+  );
+}
+
+function runView(run) {
+  const [graded, all] = [gradedCount(run), run.problems.length];
+  const working = sum(run.problems.map((problem) => problem.working));
+  const { attempts, texts } = run.left_out;
+  return [
+    h("h1", run.name),
+    h("p.lead", [run.station?.hardware ?? "Not graded yet", rulesText(run.rules), modelNames(run)].filter(Boolean).join(" · ")),
+    caveats(run).map((text) => notice(text)),
+    attempts + texts > 0 && notice("This run is too large to draw whole. The figures count every attempt, and the end of the page says what is left out."),
+    h(
+      "div.tiles",
+      tile("Faster than the baseline", `${count(fasterCount(run))} of ${count(all)}`, `${plural(solvedCount(run), "problem")} with a working kernel`),
+      tile("Best speedup, geometric mean", times(run.scores.metrics.geomean_speedup.value), "over problems with a working kernel"),
+      tile("Attempts", count(graded), graded > 0 && `${percent(working / graded)} worked`),
+      tile("Cost", cost(run.spent), [plural(run.spent.replies, "reply", "replies"), run.budget_usd != null && `, budget ${dollars(run.budget_usd)}`]),
+    ),
+    problemsSection(run),
+    h("section", { id: "problem" }),
+    scoresSection([run]),
+    techniquesSection(run),
+    failuresSection(run),
+    spendingSection(run),
+    omissionsSection(run),
+  ];
+}

@@ -1,0 +1,76 @@
+// The search tree: a row for each round, a card for each idea, and in it a chip for each kernel.
+
+const HALF_GAP = 8;
+
+function treeView(tree, winner, link) {
+  const winning = new Set(lineage(winner));
+  const chips = new Map();
+  const cards = new Map();
+  const edges = new Map();
+  const highlight = (group, on) => () => {
+    for (const step of lineage(group.attempts[0])) edges.get(step.group)?.classList.toggle("traced", on);
+  };
+  const card = (group) => {
+    for (const attempt of group.attempts) {
+      chips.set(attempt, chip(attempt, link));
+      chips.get(attempt).classList.toggle("winning", winning.has(attempt));
+    }
+    const { parent } = group.attempts[0];
+    const element = h(
+      `div.card${group.attempts.some((attempt) => winning.has(attempt)) ? ".winning" : ""}`,
+      { mouseenter: highlight(group, true), mouseleave: highlight(group, false) },
+      h("div.eyebrow", techniqueTag(group), parent && h("span.from", `from ${resultText(parent)}`)),
+      h("p.idea", { title: group.idea?.text }, group.idea?.text ?? KINDS[group.kind]),
+      h("div.chips", group.attempts.map((attempt) => chips.get(attempt))),
+    );
+    cards.set(group, element);
+    return element;
+  };
+
+  // Cards follow the order of their parents, so that edges seldom cross.
+  const order = new Map();
+  const rank = (group) => order.get(group.attempts[0].parent) ?? -1;
+  const rounds = [...Map.groupBy(tree.groups, (group) => group.round)];
+  const rows = rounds.map(([round, groups]) => {
+    groups.sort((a, b) => rank(a) - rank(b));
+    for (const attempt of groups.flatMap((group) => group.attempts)) order.set(attempt, order.size);
+    return h("div.round", h("div.label", round ? `Round ${round}` : "Start"), h("div.cards", groups.map(card)));
+  });
+
+  const layer = svg("svg.edges", { "aria-hidden": true });
+  const canvas = h("div.canvas", layer, rows);
+  onWidth(canvas, () => {
+    const origin = canvas.getBoundingClientRect();
+    const box = (element) => {
+      const { x, y, width, height } = element.getBoundingClientRect();
+      return new DOMRect(x - origin.x, y - origin.y, width, height);
+    };
+    const bands = rounds.map(([round, groups]) => ({ round, cards: groups.map((group) => box(cards.get(group))) }));
+    for (const [group, element] of cards) {
+      const { parent } = group.attempts[0];
+      if (!parent) continue;
+      const between = bands.filter(({ round }) => round > parent.group.round && round < group.round);
+      const start = [centre(box(chips.get(parent))), box(cards.get(parent.group)).bottom];
+      const d = edgePath(start, between, box(element));
+      edges.set(group, svg(element.classList.contains("winning") ? "path.winning" : "path", { d }));
+    }
+    layer.replaceChildren(...edges.values());
+  });
+  return h("div.tree.scroll", canvas);
+}
+
+const centre = (box) => box.left + box.width / 2;
+
+/** Crosses each round between in a gap: behind a card, it would seem to come from that card. */
+function edgePath([x, y], between, target) {
+  let path = `M${x},${y}`;
+  const bend = (toX, toY) => (path += `C${x},${(y + toY) / 2} ${toX},${(y + toY) / 2} ${toX},${toY}`);
+  for (const { cards } of between) {
+    const gaps = [cards[0].left - HALF_GAP, ...cards.map((card) => card.right + HALF_GAP)];
+    const gap = gaps.reduce((a, b) => (Math.abs(b - x) < Math.abs(a - x) ? b : a));
+    bend(gap, cards[0].top);
+    [x, y] = [gap, cards[0].bottom];
+    path += `V${y}`;
+  }
+  return bend(centre(target), target.top);
+}
