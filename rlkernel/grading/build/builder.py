@@ -3,61 +3,105 @@
 import asyncio
 import hashlib
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from rlkernel.errors import MachineError
+from rlkernel.grading.build.blame import Vocabulary
 from rlkernel.grading.build.cache import BuildCache, write_atomically
-from rlkernel.grading.build.diagnostics import describe, spill_notes
-from rlkernel.grading.build.recipe import LIBRARY, Recipe, is_cuda
+from rlkernel.grading.build.diagnostics import describe, parse_errors
+from rlkernel.grading.build.job import Job
+from rlkernel.grading.build.recipe import LIBRARY, NATIVE, Recipe, is_cuda, runtime_command
 from rlkernel.grading.build.shared import SharedJobs
-from rlkernel.grading.build.toolchain import find_toolchain, native_cpu
+from rlkernel.grading.build.toolchain import Toolchain, find_toolchain, native_cpu
 from rlkernel.grading.build.types import Build, BuildSpec
-from rlkernel.grading.build.workspace import build_limits, open_workspace
+from rlkernel.grading.build.workspace import Workspace, open_workspace, readable_folders
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.sandbox.commands import Commands
-from rlkernel.grading.sandbox.jail import Jail
+
+_OWN_BUILD_SECONDS = 1800  # for our own sources, which build_timeout_s does not bound
 
 
 class Builder:
+    """Runs at most `workers` compilers at once, first come first served.
+
+    An architecture is the card's, such as "sm_90", or None for the cpp back end. A kernel's fault is a failed
+    `Build`, and the machine's is a `MachineError`.
+    """
+
     def __init__(self, config: GraderConfig, commands: Commands, workers: int) -> None:
         self._config, self._commands = config, commands
         self._slots = asyncio.Semaphore(workers)
         self._cache = BuildCache(config.cache_dir / "builds", config.cache_gb * 2**30)
         self._builds: SharedJobs[Build] = SharedJobs()
+        self._runtimes: SharedJobs[None] = SharedJobs()
+        self._vocabularies: dict[str, Vocabulary] = {}
 
     async def build(self, spec: BuildSpec, architecture: str | None) -> Build:
         if not architecture and any(map(is_cuda, spec.sources)):
             return Build(None, "error: the cpp back end has no GPU, so an extension cannot have CUDA sources")
         toolchain = find_toolchain(architecture is not None)
-        walls = Jail(Path()).walls(build_limits(0)) or {}
-        recipe = Recipe.of(spec, toolchain, architecture, walls["readable"] if self._config.sandbox else ["/"])
-        key = hashlib.sha256(
-            repr([spec.digest, toolchain.fingerprint, architecture, native_cpu()]).encode()
-        ).hexdigest()
-        return self._cache.get(key) or await self._builds.run(key, lambda: self._build(key, recipe))
+        recipe = Recipe.of(spec, toolchain, architecture, readable_folders(self._config))
+        tuned = "native" in "".join([*spec.cflags, *spec.cuda_cflags, *spec.ldflags])
+        setting = [architecture, self._config.fast_build, recipe.cflags, recipe.cuda_cflags, tuned and native_cpu()]
+        key = _hash(spec.digest, toolchain.fingerprint, _own_code(Path(__file__).parent), setting)
+        return self._cache.get(key) or await self._builds.run(key, lambda: self._build(key, recipe, architecture))
 
     async def runtime(self, architecture: str | None) -> Path:
-        path = self._config.cache_dir / "runtimes" / "empty.so"
-        with open_workspace(self._config, self._commands, 60) as space:
-            if (await space.run(["c++", "-shared", "-x", "c++", "/dev/null", "-o", LIBRARY])).returncode:
-                raise MachineError("the C++ compiler does not work")
-            write_atomically(path, (space.folder / LIBRARY).read_bytes())
+        """The library that fast builds need when they are loaded. They do not need it to be built."""
+        toolchain = find_toolchain(architecture is not None)
+        path = self._config.cache_dir / "runtimes" / f"{_hash(toolchain.fingerprint, _own_code(NATIVE))}.so"
+        if not path.exists():
+            await self._runtimes.run(path.name, lambda: self._build_runtime(toolchain, path))
         return path
 
-    async def _build(self, key: str, recipe: Recipe) -> Build:
+    async def _build(self, key: str, recipe: Recipe, architecture: str | None) -> Build:
         async with self._slots:
-            start, spec, output = time.monotonic(), recipe.spec, ""
-            with open_workspace(self._config, self._commands, self._config.build_timeout_s) as space:
-                space.write(spec.files)
-                for argv in [*(recipe.compile(source, False) for source in spec.sources), *recipe.link(False)]:
-                    finished = await space.run(argv)
-                    output += finished.output
-                    if finished.returncode:
-                        build = Build(None, describe(finished.output, spec.files), finished.timed_out)
-                        break
-                else:
-                    build = Build((space.folder / LIBRARY).read_bytes(), notes=recipe.notes + spill_notes(output))
-                if not build.timed_out:
-                    self._cache.put(key, build)
-            return replace(build, seconds=time.monotonic() - start)
+            if build := self._cache.get(key):  # another process built it meanwhile
+                return build
+            start = time.monotonic()
+            with self._workspace(self._config.build_timeout_s) as space:
+                outcome = await Job(recipe, space, self._slots, self._vocabularies).run(self._config.fast_build)
+                if outcome.suspect:
+                    await self._require_compilers(recipe.toolchain, architecture)
+                if outcome.repeatable:
+                    self._cache.put(key, outcome.build)
+            return replace(outcome.build, seconds=time.monotonic() - start)
+
+    async def _build_runtime(self, toolchain: Toolchain, path: Path) -> None:
+        async with self._slots:
+            with self._workspace(_OWN_BUILD_SECONDS) as space:
+                await _require(space, runtime_command(toolchain), "cannot build the runtime library")
+                write_atomically(path, (space.folder / LIBRARY).read_bytes())
+
+    async def _require_compilers(self, toolchain: Toolchain, architecture: str | None) -> None:
+        sources = {"main.cpp": "#include <cstdio>"} | ({"cuda.cu": "#include <cstdio>"} if architecture else {})
+        spec = BuildSpec(sources=sources, with_cuda=bool(architecture))
+        recipe = Recipe.of(spec, toolchain, architecture, ())
+        with self._workspace(_OWN_BUILD_SECONDS) as space:
+            space.write(sources)
+            for argv in [*(recipe.compile(source, fast=False) for source in sources), *recipe.link(fast=False)]:
+                await _require(space, argv, "the compilers cannot build an empty extension")
+
+    def _workspace(self, seconds: float) -> AbstractContextManager[Workspace]:
+        return open_workspace(self._config, self._commands, seconds)
+
+
+async def _require(space: Workspace, argv: list[str], complaint: str) -> None:
+    finished = await space.run(argv)
+    if finished.returncode:
+        cause = finished.exceeded or describe(parse_errors(finished.output, {})[:1], finished.output, {})
+        raise MachineError(f"{complaint}: {' '.join(cause.split())}")
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@cache
+def _own_code(folder: Path) -> str:
+    """A new rlkernel may build differently, so it does not reuse an older one's builds."""
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cpp", ".def"))
+    return _hash(*(path.read_bytes() for path in files))

@@ -55,9 +55,9 @@ def parse_errors(output: str, files: Mapping[str, str]) -> list[Diagnostic]:
     return errors
 
 
-def describe(output: str, files: Mapping[str, str]) -> str:
+def describe(errors: list[Diagnostic], output: str, files: Mapping[str, str]) -> str:
     """The first errors, each with its source line, and no path of this machine."""
-    errors = list({(error.file, error.line, error.message): error for error in parse_errors(output, files)}.values())
+    errors = list({(error.file, error.line, error.message): error for error in errors}.values())
     if not errors:
         return _tidy(output.strip()[-_SCANNED_CHARS:])[-2 * _MESSAGE_CHARS :] or "the compiler failed without a message"
     parts = []

@@ -11,7 +11,6 @@ from rlkernel.grading.build.types import BuildSpec
 
 # These start with a dot, which no name in a BuildSpec does.
 LIBRARY = ".extension.so"
-SLIM_FOLDER = ".slim"
 RUNTIME_SONAME = "librlkernel_runtime.so"
 NATIVE = Path(__file__).parent / "native"
 
@@ -40,7 +39,7 @@ class Recipe:
     def compiler(self, source: str, fast: bool) -> list[str]:
         """The compiler for a source file, with its flags and without input or output."""
         toolchain = self.toolchain
-        slim = [Path(SLIM_FOLDER), NATIVE] if fast else []
+        slim = [Path(self.slim_folder(source)), NATIVE] if fast else []
         common = [f"-DTORCH_EXTENSION_NAME={self.spec.module_name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         for folder in (*slim, *toolchain.includes(self.spec.with_cuda)):
             common += ["-isystem", str(folder)]
@@ -59,11 +58,15 @@ class Recipe:
         empty = [cxx, "-shared", "-nostdlib", "-x", "assembler", os.devnull]
         stubs = [[*empty, f"-Wl,-soname,{soname}", "-o", f".{soname}"] for soname in sonames]
         flags = [self._library(flag) for flag in self.spec.ldflags if flag != "-lcuda"]
-        flags += [f"-L{self.toolchain.torch / 'lib'}", *([] if fast else torch_libraries(bool(cuda)))]
+        flags += [f"-L{self.toolchain.torch / 'lib'}", *([] if fast else _torch_libraries(bool(cuda)))]
         if cuda:
             flags += [*(f"-L{folder}" for folder in cuda.libraries), self._library("-lcudart")]
         flags += ["-Wl,--no-as-needed", *(f".{soname}" for soname in sonames)]
         return [*stubs, [cxx, *map(self._object, self.spec.sources), "-shared", *flags, "-o", LIBRARY]]
+
+    def slim_folder(self, source: str) -> str:
+        """Holds the headers that are written for one source file."""
+        return f".slim{list(self.spec.sources).index(source)}"
 
     def _object(self, source: str) -> str:
         return f".{list(self.spec.sources).index(source)}.o"
@@ -76,9 +79,18 @@ class Recipe:
         return f"-l:{found[0].name}" if found else flag
 
 
+def runtime_command(toolchain: Toolchain) -> list[str]:
+    cuda = bool(toolchain.cuda)
+    includes = [word for folder in toolchain.includes(cuda) for word in ("-isystem", str(folder))]
+    flags = [toolchain.standard, "-O1", "-DNDEBUG", "-fno-strict-aliasing", *(["-DRLKERNEL_CUDA"] if cuda else [])]
+    flags += ["-fPIC", "-fno-semantic-interposition", "-shared", "-s", f"-Wl,-soname,{RUNTIME_SONAME}"]
+    libraries = ["-Wl,--no-as-needed", f"-L{toolchain.torch / 'lib'}", *_torch_libraries(cuda)]
+    return [toolchain.cxx, *includes, *flags, str(NATIVE / "runtime/runtime.cpp"), *libraries, "-o", LIBRARY]
+
+
 def is_cuda(source: str) -> bool:
     return source.endswith((".cu", ".cuh"))
 
 
-def torch_libraries(with_cuda: bool) -> list[str]:
+def _torch_libraries(with_cuda: bool) -> list[str]:
     return ["-lc10", "-ltorch_cpu", *(["-lc10_cuda", "-ltorch_cuda"] if with_cuda else []), "-ltorch", "-ltorch_python"]

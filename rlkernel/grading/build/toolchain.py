@@ -54,7 +54,7 @@ def find_toolchain(gpu: bool) -> Toolchain:
     cuda = _find_cuda(torch, stock) if gpu else None
     programs = [Path(program).stat() for program in (cxx, *(cuda.nvcc[:1] if cuda else ()))]
     identity = [(torch / "version.py").read_text(), sys.version, cuda, [(p.st_size, p.st_mtime) for p in programs]]
-    standard = max(re.findall(r"'(-std=c\+\+\d\d)'", stock))
+    standard = _setting(r"cflags = common_cflags \+ \[.-fPIC., .(-std=c\+\+\d\d)", stock)
     return Toolchain(cxx, standard, torch, python_include, cuda, hashlib.sha256(repr(identity).encode()).hexdigest())
 
 
@@ -65,13 +65,19 @@ def native_cpu() -> str:
     return "\n".join(line for line in lines if line.startswith(("model", "flags", "Features", "CPU part")))
 
 
+def _setting(pattern: str, stock: str) -> str:
+    if not (found := re.search(pattern, stock)):
+        raise MachineError("cannot find the compiler flags in this version of torch.utils.cpp_extension")
+    return found[1]
+
+
 def _find_cuda(torch: Path, stock: str) -> Cuda:
     home = cuda_home()
     if not home or not (home / "bin/nvcc").exists():
         raise MachineError("there is no CUDA toolkit with nvcc: install one, or name it in CUDA_HOME")
     if not (torch / "lib/libtorch_cuda.so").exists():
         raise MachineError("this PyTorch has no CUDA support, so it cannot build CUDA extensions")
-    flags = ast.literal_eval(re.findall(r"^COMMON_NVCC_FLAGS = (\[.*?\])", stock, re.MULTILINE | re.DOTALL)[0])
+    flags = ast.literal_eval(_setting(r"\nCOMMON_NVCC_FLAGS = (\[[^]]*\])", stock))
     host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
     wheels = torch.parent / "nvidia"
     return Cuda(

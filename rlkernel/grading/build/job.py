@@ -1,0 +1,161 @@
+"""One build: with the slim headers first, and with the stock ones if those may be at fault."""
+
+import asyncio
+import re
+from collections.abc import Iterable, MutableMapping
+from dataclasses import dataclass
+
+from rlkernel.grading.build.blame import Vocabulary, is_beyond_headers, is_kernels_own, read_vocabulary
+from rlkernel.grading.build.diagnostics import Diagnostic, describe, parse_errors, spill_notes
+from rlkernel.grading.build.recipe import LIBRARY, Recipe, is_cuda
+from rlkernel.grading.build.slim import Unit, plan, without_comments
+from rlkernel.grading.build.types import Build
+from rlkernel.grading.build.workspace import Workspace
+from rlkernel.grading.sandbox.commands import Finished
+
+MAX_LIBRARY_BYTES = 256 << 20
+_MAX_PREPROCESSED_BYTES = 64 << 20
+_KEPT_VOCABULARIES = 16
+_MISHAP = re.compile(r"Killed|signal 9|No space left|out of memory|[Cc]annot allocate|temporarily unavailable")
+_BLAMED = 8  # errors of one compiler run
+
+
+@dataclass(frozen=True)
+class Outcome:
+    build: Build
+    repeatable: bool = True  # false if a limit or a mishap ended it
+    suspect: bool = False  # the compiler named no fault in the kernel's files, so the machine may be at fault
+
+
+@dataclass
+class _Failed(Exception):
+    finished: Finished
+    source: str | None  # None for the link
+
+
+@dataclass
+class Job:
+    """Its caller holds one of `slots`. It takes a second for a while, if nobody else wants it."""
+
+    recipe: Recipe
+    space: Workspace
+    slots: asyncio.Semaphore
+    vocabularies: MutableMapping[str, Vocabulary]  # of the stock headers, kept from job to job
+
+    async def run(self, try_slim: bool) -> Outcome:
+        spec = self.recipe.spec
+        self.space.write(spec.files)
+        order = list(spec.sources)
+        units = await asyncio.to_thread(plan, spec, self.recipe.toolchain.torch) if try_slim else None
+        if units and not await self._macros_may_clash(units):
+            for source, unit in units.items():
+                folder = self.recipe.slim_folder(source)
+                self.space.write({f"{folder}/{name}": text for name, text in unit.headers.items()})
+            try:
+                return await self._make(order, fast=True)
+            except _Failed as failed:
+                if _hit_limit(failed.finished):
+                    return self._refusal(failed.finished, [], fast=True)
+                if errors := await self._kernels_own(failed, units):
+                    return self._refusal(failed.finished, errors, fast=True)
+                if failed.source:
+                    order = list(dict.fromkeys([failed.source, *order]))
+        try:
+            return await self._make(order, fast=False)
+        except _Failed as failed:
+            return self._refusal(failed.finished, parse_errors(failed.finished.output, spec.files), fast=False)
+
+    async def _make(self, sources: list[str], fast: bool) -> Outcome:
+        output = await self._compile(sources, fast)
+        for argv in self.recipe.link(fast):
+            if (finished := await self.space.run(argv)).returncode:
+                raise _Failed(finished, None)
+        if not (library := self.space.read(LIBRARY, MAX_LIBRARY_BYTES)):
+            return Outcome(Build(None, f"error: the linker made no library of {MAX_LIBRARY_BYTES >> 20} MiB or less"))
+        return Outcome(Build(library, fast=fast, notes=self.recipe.notes + spill_notes(output)))
+
+    async def _compile(self, sources: list[str], fast: bool) -> str:
+        """Raises for the first source in the list that fails, so that the errors do not depend on timing."""
+        beside = None
+        if len(sources) > 1 and not self.slots.locked():
+            await self.slots.acquire()
+            beside = asyncio.create_task(self.space.run(self.recipe.compile(sources[-1], fast)))
+            beside.add_done_callback(lambda _: self.slots.release())
+        output = ""
+        try:
+            for source in sources:
+                running = beside if beside and source == sources[-1] else None
+                finished = await (running or self.space.run(self.recipe.compile(source, fast)))
+                if finished.returncode:
+                    raise _Failed(finished, source)
+                output += finished.output
+        finally:
+            if beside:
+                beside.cancel()
+                await asyncio.gather(beside, return_exceptions=True)
+        return output
+
+    async def _macros_may_clash(self, units: dict[str, Unit]) -> bool:
+        for source, unit in units.items():
+            if unit.early_macros:
+                stock = await self._stock_vocabulary(source, unit)
+                if not stock or not unit.early_macros.isdisjoint(stock.words):
+                    return True
+        return False
+
+    async def _kernels_own(self, failed: _Failed, units: dict[str, Unit]) -> list[Diagnostic]:
+        """The errors that the stock headers would give too. None, unless the first is one of them."""
+        files = self.recipe.spec.files
+        errors = parse_errors(failed.finished.output, files)
+        if not errors or not failed.source or is_beyond_headers(errors[0]):
+            return errors
+        unit = units[failed.source]
+        stock = await self._stock_vocabulary(failed.source, unit)
+        slim = await self._vocabulary(failed.source, unit.includes, fast=True)
+        if not (stock and slim):
+            return []
+
+        def blame() -> list[Diagnostic]:
+            codes = {name: without_comments(text) for name, text in files.items()}
+            return [error for error in errors[:_BLAMED] if is_kernels_own(error, codes, stock, slim)]
+
+        own = await asyncio.to_thread(blame)
+        return own if own and own[0] is errors[0] else []
+
+    async def _stock_vocabulary(self, source: str, unit: Unit) -> Vocabulary | None:
+        recipe = self.recipe
+        flags = recipe.cuda_cflags if is_cuda(source) else recipe.cflags
+        key = repr(
+            [recipe.toolchain.fingerprint, recipe.spec.with_cuda, recipe.spec.headers, flags, unit.pytorch_includes]
+        )
+        vocabulary = self.vocabularies.pop(key, None) or await self._vocabulary(source, unit.pytorch_includes, False)
+        if vocabulary:
+            self.vocabularies[key] = vocabulary
+            if len(self.vocabularies) > _KEPT_VOCABULARIES:
+                del self.vocabularies[next(iter(self.vocabularies))]
+        return vocabulary
+
+    async def _vocabulary(self, source: str, includes: Iterable[str], fast: bool) -> Vocabulary | None:
+        probe, keep_macros = (".probe.cu", "-Xcompiler=-dD") if is_cuda(source) else (".probe.cpp", "-dD")
+        lines = (f"#if __has_include(<{name}>)\n#include <{name}>\n#endif\n" for name in includes)
+        self.space.write({probe: "".join(lines)})
+        finished = await self.space.run([*self.recipe.compiler(source, fast), "-E", keep_macros, probe, "-o", ".probe"])
+        if finished.returncode or not (text := self.space.read(".probe", _MAX_PREPROCESSED_BYTES)):
+            return None
+        return await asyncio.to_thread(read_vocabulary, text.decode(errors="replace"))
+
+    def _refusal(self, finished: Finished, errors: list[Diagnostic], fast: bool) -> Outcome:
+        if finished.timed_out:
+            text = "the build ran out of time"
+        elif finished.exceeded:
+            text = f"the compiler passed {finished.exceeded}"
+        else:
+            text = describe(errors, finished.output, self.recipe.spec.files)
+        build = Build(None, text, finished.timed_out, fast, self.recipe.notes)
+        limited = _hit_limit(finished)
+        suspect = not limited and not any(error.in_own_file for error in errors)
+        return Outcome(build, not limited and not (suspect and _MISHAP.search(finished.output)), suspect)
+
+
+def _hit_limit(finished: Finished) -> bool:
+    return finished.timed_out or bool(finished.exceeded)

@@ -1,0 +1,40 @@
+import pytest
+from torch.utils import cpp_extension
+
+from rlkernel.grading.build.builder import Builder
+from rlkernel.grading.build.intercept import intercept, load_extension, load_runtime
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.sandbox.commands import Commands
+
+
+@pytest.fixture(scope="session")
+def specify():
+    """Calls the intercepted `load_inline` or `load`, and gives the spec that it asked for."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("load_inline", "load"):
+            patch.setattr(cpp_extension, name, getattr(cpp_extension, name))
+        intercept(lambda spec: spec)
+        functions = {"load_inline": cpp_extension.load_inline, "load": cpp_extension.load}
+    return lambda *args, name="example", via="load_inline", **options: functions[via](name, *args, **options)
+
+
+@pytest.fixture(scope="session")
+def builder(cache_dir):
+    return Builder(GraderConfig(cache_dir=cache_dir), Commands(), workers=2)
+
+
+@pytest.fixture(scope="session")
+def compiled(builder, tmp_path_factory):
+    """Builds a spec and loads it into this process."""
+
+    async def compiled(spec, architecture=None, *, fast=True):
+        build = await builder.build(spec, architecture)
+        assert build.library, build.errors
+        assert build.fast == fast
+        if fast:
+            load_runtime(await builder.runtime(architecture))
+        path = tmp_path_factory.mktemp("extension") / "library.so"
+        path.write_bytes(build.library)
+        return load_extension(spec, path, fast)
+
+    return compiled
