@@ -1,13 +1,12 @@
 """Any OpenAI-compatible server, with retries that a budget can count on."""
 
 import asyncio
-import itertools
 import json
 import logging
 import random
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlkernel.errors import PolicyError, PromptTooLong
 from rlkernel.policy.chat import MalformedCompletion, Usage, read_completion, request_body
@@ -25,6 +24,7 @@ logger = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 60
 _MAX_ASKED_WAIT_S = 3600
 _RETRIES_OF_UNKNOWN_ADDRESS = 3  # one that has never answered is most likely mistyped
+_TRIES_BEFORE_WARNING = 6
 _MAX_LOST_IN_A_ROW = 3  # prompts
 # By name, since the SDK's HTTP library differs between its versions.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol"}
@@ -37,6 +37,7 @@ class ApiPolicy:
         self._price = find_price(config, self._service.url)
         self._slots = asyncio.Semaphore(config.concurrency)
         self._stopped: str | None = None
+        self._stopping = asyncio.Event()
         self._reached = False
         self._replies = 0
         self._lost_in_a_row = 0
@@ -55,48 +56,66 @@ class ApiPolicy:
         return self._price.ceiling_usd(prompt) * (1 + min(self._config.paid_retries, self._config.retries))
 
     async def complete(self, prompt: Prompt) -> Reply:
-        """Each reply that was lost on the way adds its ceiling to the cost, since it may have been billed."""
-        ceiling_usd = self._price.ceiling_usd(prompt) if self._price else 0.0
-        lost = failures = 0
+        """Each reply that was lost on the way adds its ceiling to the cost, since it may have been billed.
+
+        An error carries no cost, so it is raised only where nothing can have been billed.
+        """
+        lost_usd: list[float] = []
         # The slot is kept while backing off, which is what slows a run down under a rate limit.
         async with self._slots:
-            replies_at_start = replies_seen = self._replies
-            for tries in itertools.count():
-                if self._stopped:
-                    raise PolicyError(self._stopped)
-                try:
-                    reply, usage = await self._call(prompt)
-                except Fault as error:
-                    fault = error
-                else:
-                    return self._priced(prompt, reply, usage, lost * ceiling_usd)
-                cause = self._service.redact(fault.cause)
-                lost += fault.kind is Kind.LOST
-                if fault.kind is Kind.TOO_LONG:
-                    raise PromptTooLong(cause)
-                if fault.kind is Kind.REFUSED:
-                    return self._no_reply(fault, lost * ceiling_usd)
-                if advice := self._why_not_retry(fault):
-                    self._stopped = f"{self._service.host} {advice} ({cause})"
-                    raise PolicyError(self._stopped)
-                # A rate limit that lets other calls through is no reason to give up.
-                failures += fault.kind is not Kind.RATE_LIMIT or self._replies == replies_seen
-                replies_seen = self._replies
-                if ceiling_usd and lost > self._config.paid_retries:
-                    self._lost_in_a_row += 1
-                    if self._lost_in_a_row >= _MAX_LOST_IN_A_ROW:
-                        self._stopped = f"{self._service.host} keeps losing replies ({cause})"
-                    return self._no_reply(fault, lost * ceiling_usd)
-                if failures > min(self._config.retries, failures if self._reached else _RETRIES_OF_UNKNOWN_ADDRESS):
-                    break
-                backoff_s = min(self._config.backoff_s * 2 ** min(tries, 20), _MAX_BACKOFF_S)
-                wait_s = fault.wait_s + backoff_s * random.uniform(0.5, 1)
-                logger.info("%s: %s; trying again in %.0f s", self._service.host, cause, wait_s)
-                await asyncio.sleep(wait_s)
-        if fault.kind is not Kind.RATE_LIMIT and self._replies > replies_at_start + self._config.concurrency:
-            return self._no_reply(fault, lost * ceiling_usd)  # the server works, but not on this prompt
-        self._stopped = f"no reply from {self._service.host} in {tries + 1} tries ({cause})"
+            try:
+                reply = await self._keep_trying(prompt, lost_usd)
+            except (PolicyError, PromptTooLong) as error:
+                if not lost_usd:
+                    raise
+                reply = self._no_reply(str(error))
+        return reply.model_copy(update={"cost_usd": (reply.cost_usd or 0) + sum(lost_usd)}) if lost_usd else reply
+
+    async def _keep_trying(self, prompt: Prompt, lost_usd: list[float]) -> Reply:
+        ceiling_usd = self._price.ceiling_usd(prompt) if self._price else 0.0
+        replies_at_start = replies_seen = self._replies
+        tries = failures = 0
+        while not self._stopped:
+            try:
+                return self._priced(prompt, *await self._call(prompt))
+            except Fault as error:
+                fault, cause = error, self._service.redact(error.cause)
+            if fault.kind is Kind.TOO_LONG:
+                raise PromptTooLong(cause)
+            if fault.kind is Kind.REFUSED:
+                return self._no_reply(cause, "refused")
+            if fault.kind is Kind.LOST and ceiling_usd:
+                lost_usd.append(ceiling_usd)
+            tries += 1
+            # A rate limit that lets other calls through is no reason to give up.
+            failures += fault.kind is not Kind.RATE_LIMIT or self._replies == replies_seen
+            replies_seen = self._replies
+            if advice := self._why_not_retry(fault):
+                self._stop(f"{self._service.host} {advice} ({cause})")
+            elif len(lost_usd) > self._config.paid_retries:
+                self._lost_in_a_row += 1
+                if self._lost_in_a_row >= _MAX_LOST_IN_A_ROW:
+                    self._stop(f"{self._service.host} keeps losing replies ({cause})")
+                return self._no_reply(cause)
+            elif failures <= self._config.retries and (self._reached or failures <= _RETRIES_OF_UNKNOWN_ADDRESS):
+                await self._back_off(tries, fault.wait_s, cause)
+            elif fault.kind is not Kind.RATE_LIMIT and self._replies > replies_at_start + self._config.concurrency:
+                return self._no_reply(cause)  # the server works, but not on this prompt
+            else:
+                self._stop(f"no reply from {self._service.host} in {tries} tries ({cause})")
         raise PolicyError(self._stopped)
+
+    async def _back_off(self, tries: int, asked_s: float, cause: str) -> None:
+        backoff_s = min(self._config.backoff_s * 2 ** min(tries - 1, 20), _MAX_BACKOFF_S)
+        wait_s = asked_s + backoff_s * random.uniform(0.5, 1)
+        level = logging.WARNING if tries == _TRIES_BEFORE_WARNING else logging.INFO
+        logger.log(level, "%s: %s; trying again in %.0f s", self._service.host, cause, wait_s)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), wait_s)
+
+    def _stop(self, cause: str) -> None:
+        self._stopped = self._stopped or cause
+        self._stopping.set()
 
     async def _call(self, prompt: Prompt) -> tuple[Reply, Usage | None]:
         """One request. Raises `Fault`."""
@@ -144,24 +163,24 @@ class ApiPolicy:
             return f"asks for a wait of {fault.wait_s / 3600:.1f} hours"
         return None
 
-    def _priced(self, prompt: Prompt, reply: Reply, usage: Usage | None, lost_usd: float) -> Reply:
+    def _priced(self, prompt: Prompt, reply: Reply, usage: Usage | None) -> Reply:
         self._replies += 1
         self._lost_in_a_row = 0
         if self._price is None:
             return reply
         cost_usd = self._price.cost_usd(prompt, usage)
         if cost_usd > self._price.ceiling_usd(prompt):
-            self._stopped = (
+            self._stop(
                 f"{self._service.host} billed {reply.prompt_tokens} + {reply.completion_tokens} tokens for one call, "
                 f"more than policy.max_tokens={self._config.max_tokens} allows: check policy.max_tokens_field"
             )
-        return reply.model_copy(update={"cost_usd": cost_usd + lost_usd})
+        return reply.model_copy(update={"cost_usd": cost_usd})
 
-    def _no_reply(self, fault: Fault, lost_usd: float) -> Reply:
+    def _no_reply(self, cause: str, finish: Literal["error", "refused"] = "error") -> Reply:
         return Reply(
-            text=self._service.redact(fault.cause),
-            finish="refused" if fault.kind is Kind.REFUSED else "error",
+            text=cause.replace(self._service.host, "the server"),  # rows get published
+            finish=finish,
             provider=self._service.provider,
             model=self._config.model or "",
-            cost_usd=lost_usd if self._price else None,
+            cost_usd=0.0 if self._price else None,
         )

@@ -18,7 +18,7 @@ _KEYS_OF_POLICY = {
     "openai": _SERVICE | _CALLS | {"paid_retries"},
     "batch": _SERVICE | {"submit"},
     "vllm": _REQUEST | _CALLS | {"adapter", "gpus", "command", "args", "start_timeout_s"},
-    "transformers": _MODEL | {"adapter", "gpus", "batch_size"},
+    "transformers": _MODEL | {"adapter", "gpus", "batch_size", "concurrency"},
     "replay": {"path"},
     "mix": {"mix"},
 }

@@ -58,7 +58,8 @@ class TransformersPolicy:
     async def _work(self) -> None:
         while self._waiting:
             async with self._turns.generating(self._placement):
-                batch = [self._waiting.popleft() for _ in range(min(self._config.batch_size, len(self._waiting)))]
+                size = min(self._config.batch_size, self._config.concurrency, len(self._waiting))
+                batch = [self._waiting.popleft() for _ in range(size)]
                 if batch := [(prompt, future) for prompt, future in batch if not future.cancelled()]:
                     work = self._thread.submit(self._generate, [prompt for prompt, _ in batch])
                     for (_, future), outcome in zip(batch, await asyncio.wrap_future(work), strict=True):

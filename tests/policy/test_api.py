@@ -228,3 +228,17 @@ async def test_a_missing_key_is_named_and_a_refused_one_is_not_repeated(server, 
     with pytest.raises(PolicyError, match="refused the key in OPENAI_API_KEY") as error:
         await ask(base_url=None)
     assert "sk-mistyped" not in str(error.value)
+
+
+@pytest.mark.parametrize("then", ["no_quota", "too_long", "server_error"])
+async def test_a_lost_reply_is_counted_whatever_follows_it(server, ask, then):
+    reply = await ask("dropped", then, retries=1)
+    assert reply.finish == "error" and "127.0.0.1" not in reply.text
+    assert reply.cost_usd >= server.billed_usd > 0
+
+
+async def test_a_fatal_fault_ends_the_waits_of_other_calls(server, tmp_path):
+    server.faults, server.retry_after = in_turn("rate_limit", "no_quota"), "3000"
+    async with open_policy(api_config(server), tmp_path) as policy:
+        errors = await asyncio.gather(policy.complete(prompt()), policy.complete(prompt()), return_exceptions=True)
+    assert all("quota" in str(error) for error in errors)
