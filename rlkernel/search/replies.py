@@ -13,6 +13,7 @@ SAME_IDEA_OVERLAP = 0.9
 
 _OPENING_FENCE = re.compile(r"(?<![`~])(`{3,}|~{3,})[^`~]*$")
 _DEFINES_MODEL = re.compile(r"^[ \t]*(?:class[ \t]+ModelNew\b|ModelNew[ \t]*=(?!=))", re.MULTILINE)
+_IS_CODE = re.compile(r"^(?:import \w|from [\w.]+ import |class \w|def \w|#include)", re.MULTILINE)
 _FIRST_STATEMENT = re.compile(r"^(?:import \w|from [\w.]+ import |class \w|def \w|@\w|#|\w+ = |\"\"\")", re.MULTILINE)
 
 # How an idea may begin, the most telling form first. The others can also occur inside an idea.
@@ -83,7 +84,8 @@ def extract_ideas(text: str) -> list[Idea]:
     blocks, prose = _split_fences(answer)
     items = _json_items(answer) or _listed_items(prose)
     for block in reversed(blocks):
-        items = items or _json_items(block) or _listed_items(block)
+        if not _IS_CODE.search(block):  # whose comments would pass for headings
+            items = items or _json_items(block) or _listed_items(block)
     return [idea for item in items if (idea := _idea(item)).text]
 
 

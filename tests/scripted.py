@@ -1,0 +1,168 @@
+"""A scripted model and grader for the real search. A scripted kernel states its own verdict in a comment."""
+
+import asyncio
+import gc
+import hashlib
+import io
+import json
+import random
+import re
+import resource
+import sys
+from collections import Counter
+from contextlib import asynccontextmanager, contextmanager, redirect_stderr, redirect_stdout
+
+from anyio.from_thread import start_blocking_portal
+
+from rlkernel.cli.main import main
+from rlkernel.data.journal import read_journal
+from rlkernel.data.records import RunInfo
+from rlkernel.data.rows import read_rows
+from rlkernel.data.writer import write_journal
+from rlkernel.grading.config import GRADER_VERSION
+from rlkernel.grading.server import Server, ServerConfig
+from rlkernel.search.config import BudgetConfig, SearchConfig
+from rlkernel.search.resume import begin_run
+from rlkernel.search.rewards import RewardConfig
+from rlkernel.search.run import Services, run_search
+from rlkernel.types import Problem, Reply, Rules, Status, Technique, Verdict, Vetting
+
+
+def problem(name):
+    return Problem(name, f"# {name}\nclass Model: ...\n")
+
+
+def kernel(outcome, note=""):
+    """`outcome` is a status, a speedup, or two speedups: the first timing's and the second's."""
+    return f"# verdict: {outcome}\n# {note}\nclass ModelNew: ...\n"
+
+
+def fenced(outcome, note=""):
+    return f"Here it is.\n```python\n{kernel(outcome, note)}```"
+
+
+def ideas(seed, count=4):
+    techniques = list(Technique)
+    return "\n".join(f"{n + 1}. [{techniques[n % 8]}] try {seed}x{n}".replace("-", "_") for n in range(count))
+
+
+def by_content(messages):
+    """A reply that depends only on the prompt's text."""
+    seed = hashlib.sha256(json.dumps(messages).encode()).hexdigest()[:12]
+    if "numbered list" in messages[-1]["content"]:
+        return ideas(seed)
+    draw = random.Random(seed)
+    return fenced(
+        draw.choice(["wrong", *(f"{draw.uniform(1, 3):.3f} {draw.uniform(1, 3):.3f}" for _ in range(3))]), seed
+    )
+
+
+class ScriptedPolicy:
+    """`script(prompt)` gives a reply's text or its fields, or None for a kernel as fast as its round's number."""
+
+    def __init__(self, script=lambda prompt: None, cost_usd=0.0, max_usd=0.0):
+        self.script, self.cost_usd, self.max_usd = script, cost_usd, max_usd
+        self.prompts = []
+        self.in_flight = self.peak_in_flight = 0
+        self.gates = {}  # by the end of a prompt's id, an event that its reply waits for
+
+    def max_cost_usd(self, prompt):
+        return self.max_usd
+
+    async def complete(self, prompt):
+        self.prompts.append(prompt)
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        try:
+            await asyncio.sleep(0)
+            for ending, gate in self.gates.items():
+                if prompt.id.endswith(ending):
+                    await gate.wait()
+        finally:
+            self.in_flight -= 1
+        answer = self.script(prompt)
+        if answer is None:
+            answer = ideas(prompt.id) if prompt.purpose == "ideas" else fenced(round_of(prompt), prompt.id)
+        fields = {"text": answer} if isinstance(answer, str) else answer
+        return Reply(provider="scripted", model="scripted", cost_usd=self.cost_usd, **fields)
+
+
+class ScriptedGrader:
+    def __init__(self, hardware="scripted card", architecture="sm_90", override=None):
+        self.hardware, self.architecture, self.override = hardware, architecture, override
+        self.counts = Counter()
+
+    @asynccontextmanager
+    async def open(self):
+        self.counts["opened"] += 1
+        yield self
+
+    @contextmanager
+    def served(self):
+        """The address of a real reward server around it, which serves from a thread."""
+        with start_blocking_portal() as portal:
+            server = Server(self, ServerConfig(port=0, grace_s=0), Rules(), None)
+            with portal.wrap_async_context_manager(server):
+                yield server.url
+
+    def stats(self):
+        return dict(self.counts)
+
+    async def vet(self, problem, rules):
+        self.counts["vetted"] += 1
+        return Vetting(
+            fault="its output is constant" if "constant" in problem else None,
+            hardware=self.hardware,
+            architecture=self.architecture,
+            precision=rules.precision,
+            grader_version=GRADER_VERSION,
+        )
+
+    async def grade(self, problem, kernel, rules, *, fresh=False):
+        self.counts["fresh" if fresh else "graded"] += 1
+        await asyncio.sleep(0)
+        words = (self.override and self.override(kernel)) or re.search("# verdict: (.*)", kernel)[1]
+        word = words.split()[-1 if fresh else 0]
+        where = {"hardware": self.hardware, "grader_version": GRADER_VERSION}
+        if word in list(Status):
+            return Verdict(status=word, feedback=f"scripted feedback on {word}", **where)
+        speedup, share = (1.0, 0.1) if word == "wrapper" else (float(word), 1.0)
+        times = {"speedup": speedup, "speedup_low": speedup * 0.99, "kernel_ms": 1 / speedup, "baseline_ms": 1.0}
+        return Verdict(status=Status.OK, correct=True, custom_share=share, **times, **where)
+
+
+def round_of(prompt):
+    return int(re.search(r"-r(\d+)-", prompt.id)[1])
+
+
+def place(attempt_id):
+    """An id without its problem: `r2-g1-k1`."""
+    return attempt_id and attempt_id.partition("-")[2]
+
+
+async def search(
+    run_dir, policy, grader, problems=("a",), *, budget=None, starts=None, card=None, at_once=64, **settings
+):
+    """By default, 2 rounds of 2 ideas and 2 kernels. `budget` holds `BudgetConfig`'s keys."""
+    config = SearchConfig(**{"rounds": 2, "ideas": 2, "variants": 2} | settings)
+    info = RunInfo(
+        id="scripted", rules=Rules(), reward=RewardConfig(), rounds=config.rounds, card=card, brief=config.brief
+    )
+    with write_journal(run_dir, create=True) as journal:
+        hashes = begin_run(journal, info, [problem(name) for name in problems], starts)
+        services = Services(policy, grader and grader.open, calls_at_once=at_once, grace_s=1)
+        return await run_search(journal, hashes, config, BudgetConfig(**budget or {}), services)
+
+
+def rows_of(run_dir, **options):
+    with read_journal(run_dir) as journal:
+        return list(read_rows(journal, **options))
+
+
+def run_limited(arguments, max_file_bytes):
+    """The command line in a child process, where a write past `max_file_bytes` fails as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+        code = main(arguments)
+        gc.collect()
+    sys.exit(code if "Traceback" not in errors.getvalue() else errors.getvalue())

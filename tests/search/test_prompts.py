@@ -1,0 +1,75 @@
+import pytest
+
+from rlkernel.data.journal import read_journal
+from rlkernel.errors import UsageError
+from rlkernel.search.config import SearchConfig
+from rlkernel.search.prompts import Prompter, Target, one_shot_messages
+from rlkernel.search.replies import extract_kernel
+from rlkernel.types import Rules, Status
+from tests.scripted import ScriptedGrader, ScriptedPolicy, rows_of, search
+
+ADD = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, a, b):
+        return a + b
+
+def get_inputs():
+    return [torch.randn(256, 1024), torch.randn(256, 1024)]
+
+def get_init_inputs():
+    return []
+"""
+
+
+def system(hardware="Some Card", architecture=None, threads=1, **rules):
+    return Prompter().one_shot(ADD, Target(Rules(**rules), hardware, architecture, threads))[0]["content"]
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton", "cpp"])
+@pytest.mark.parametrize("precision", ["fp32", "relaxed", "fp16", "bf16"])
+def test_a_prompt_states_the_hardware_and_the_track(backend, precision):
+    text = system(backend=backend, precision=precision)
+    assert "Some Card" in text and f"`{precision}`" in text
+    assert ("load_inline" in text) == (backend != "triton")
+
+
+def test_a_prompt_states_the_rules_in_force():
+    assert "CUTLASS" in system(libraries=False) and "CUTLASS" not in system()
+    assert "rejected" in system() and "rejected" not in system(require_kernel=False)
+    assert "sm_90a" in system(architecture="sm_90") and "sm_90a" not in system(architecture="sm_80")
+    assert "4 threads" in system(backend="cpp", threads=4)
+    assert "torch.compile" in system(baseline="compile")
+
+
+def test_a_problem_cannot_close_its_fence():
+    user = Prompter().one_shot('"""\n```\n"""', Target(Rules()))[1]["content"]
+    assert '````python\n"""\n```\n"""\n````' in user
+
+
+@pytest.mark.parametrize("brief", [False, True])
+async def test_the_one_shot_prompt_is_the_one_that_sampling_uses(tmp_path, brief):
+    await search(tmp_path, ScriptedPolicy(), ScriptedGrader(), name="best_of_n", rounds=1, brief=brief)
+    row = rows_of(tmp_path)[0]
+    with read_journal(tmp_path) as journal:
+        assert one_shot_messages(journal, row.problem_hash) == row.messages
+
+
+def test_the_users_templates_replace_ours_by_name(tmp_path):
+    (tmp_path / "system.jinja").write_bytes("\ufeffBe quick\r\non {{ target.hardware }}.\r\n".encode())
+    first, second = Prompter(SearchConfig(templates=tmp_path)).one_shot(ADD, Target(Rules(), "X"))
+    assert first["content"] == "Be quick\non X." and ADD.strip() in second["content"]
+    (tmp_path / "system.jinja").write_text("{{ hardwere }}")
+    with pytest.raises(UsageError, match="hardwere"):
+        Prompter(SearchConfig(templates=tmp_path)).one_shot(ADD, Target(Rules()))
+
+
+@pytest.mark.parametrize(
+    "backend", ["cpp", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton"))]
+)
+async def test_the_example_obeys_the_strictest_rules(grader, backend):
+    rules = Rules(backend=backend, libraries=False)
+    example = extract_kernel(Prompter().one_shot(ADD, Target(rules))[1]["content"])
+    verdict = await grader.grade(ADD, example, rules)
+    assert verdict.status is Status.OK, verdict.feedback
