@@ -66,6 +66,7 @@ class Rules(Record):
     baseline: Baseline = "eager"
     libraries: bool = True  # may a kernel leave part of the work to PyTorch, cuBLAS or cuDNN?
     require_kernel: bool = True  # is leaving all of it to them `no_kernel`?
+    official_timing: bool = False  # also time it as KernelBench does
 
 
 class Verdict(Record):
@@ -73,6 +74,8 @@ class Verdict(Record):
     feedback: str = ""
     correct: bool = False  # close to the truth on every check; `no_kernel` can be correct
     official_correct: bool | None = None  # passes KernelBench's `allclose` check
+    official_kernel_ms: float | None = None  # means, by KernelBench's timing, where the rules ask for it
+    official_baseline_ms: float | None = None
     speedup: float | None = None
     speedup_low: float | None = None  # 95% interval
     speedup_high: float | None = None

@@ -29,6 +29,7 @@ class GraderConfig(Record):
     baseline: Baseline = _RULES.baseline
     libraries: bool = Field(_RULES.libraries, description="false: any library compute call is no_kernel")
     require_kernel: bool = Field(_RULES.require_kernel, description="false: plain PyTorch can be ok")
+    official_timing: bool = Field(_RULES.official_timing, description="true: also time as KernelBench does")
 
     gpus: list[NonNegativeInt] | None = Field(None, description="indices among the visible cards; default all")
     threads: PositiveInt = Field(1, description="cores that kernel and baseline each get on cpp")

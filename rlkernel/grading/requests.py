@@ -25,6 +25,7 @@ class RuleOverrides(Record):
     baseline: Baseline | None = None
     libraries: bool | None = None
     require_kernel: bool | None = None
+    official_timing: bool | None = None
 
     def over(self, rules: Rules) -> Rules:
         return rules.model_copy(update=self.model_dump(include=set(Rules.model_fields), exclude_none=True))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkernel.grading.device import programs
+from rlkernel.grading.device import official, programs
 from rlkernel.grading.device.arena import Arena, Description, Unportable, packed_bytes, tensors
 from rlkernel.grading.device.calls import LazyResult, timed_calls
 from rlkernel.grading.device.devices import MAX_CALLS, open_device
@@ -107,6 +107,16 @@ class Judge:
     def check_official(self, result: Description) -> bool:
         expected, self._expected = self._expected, []
         return numerics.passes_official_check(self._outputs(self._shared, result), expected, self._plan.precision)
+
+    def time_official(self) -> dict[str, Any]:
+        """Times the baseline as KernelBench does, and offers the same inputs."""
+        inputs = self._reference.inputs.draw("original")
+        offered = self._offer(inputs, self._plan.input_bytes)
+        calls = official.BASELINE_UNCOUNTED + official.TRIALS
+        times = official.official_times(self._baseline, inputs, self._device, calls, official.LIMIT_SECONDS)
+        del inputs
+        self._device.trim()
+        return {"inputs": offered, "ms": official.official_mean(times, official.BASELINE_UNCOUNTED)}
 
     def offer(self, kind: str, fresh: bool) -> Description:
         """`fresh` where this runner has already seen the inputs that are kept for `kind`."""

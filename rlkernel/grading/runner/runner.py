@@ -11,7 +11,7 @@ from torch import nn
 
 from rlkernel.grading.build.intercept import intercept, load_extension, load_runtime
 from rlkernel.grading.build.types import BuildSpec
-from rlkernel.grading.device import programs
+from rlkernel.grading.device import official, programs
 from rlkernel.grading.device.arena import Arena, Description, map_tensors, packed_bytes, tensors
 from rlkernel.grading.device.calls import Region, settle, timed_calls
 from rlkernel.grading.device.devices import open_device
@@ -116,6 +116,11 @@ class Runner:
         regions = self._plan.regions(len(inputs))
         times_ms, results = timed_calls(self._model, self._arguments, self._device, self._arena, regions)
         return {"times_ms": times_ms, "results": results}
+
+    def time_official(self, inputs: Description, calls: int, seconds: float) -> list[float]:
+        times = official.official_times(self._model, self._arena.read(inputs), self._device, calls, seconds)
+        self._device.trim()
+        return times
 
     def launches(self) -> list[dict[str, Any]]:
         def call() -> None:
