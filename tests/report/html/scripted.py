@@ -107,3 +107,23 @@ def _write_group(script, rng, problem, round_, group, parent, variants):
 def _line(rng):
     a, b, c = (rng.getrandbits(bits) for bits in (8, 12, 20))
     return f"  float v{a} = x[threadIdx.x + {b}] * 0.{c}f;"
+
+
+def write_small_run(run_dir):
+    """Small enough to work out by hand. The winner, d, descends from b through c, which failed."""
+    fuse, tile = Idea("Fuse the passes", Technique.FUSION), Idea("Tile the loop", Technique.COMPUTE)
+    broken = Verdict(status=Status.COMPILE_ERROR, feedback="It did not build:\nline 7: 'x' is undefined")
+    with scripted_run(run_dir) as script:
+        script.reply("ideas", usd=1.0, seconds=10)
+        script.attempt("a", 0.5, idea=fuse, group="g1")
+        script.attempt("b", timed(2, stage_seconds={"build": 3}), idea=fuse, group="g1", code="one\ntwo\nthree\n")
+        script.attempt("c", broken, "b", idea=tile, code="one\n2\nthree\nfour\n")
+        script.attempt("tie", 2.01, "b", idea=tile)
+        script.attempt("d", timed(8, feedback="Correct.", stage_seconds={"build": 4}), "c", idea=tile, code="won\n")
+        script.attempt("e", broken.model_copy(update={"feedback": "line 12: 'y' is undefined"}), "b", idea=tile)
+        script.attempt("wrapper", timed(1.02, custom_share=0.1), idea=fuse)
+        script.attempt("lost", Status.INFRA_ERROR, idea=fuse)
+        script.attempt("hack", 100)
+        script.journal.exclude("hack")
+        script.attempt("half", 0.5, problem=Problem("slow", "class Model: 1"))
+        script.attempt("none", Status.WRONG, problem=Problem("unsolved", "class Model: 2"))
