@@ -6,4 +6,5 @@ defaults:
   - search: null
   - grader: null
   - card: null
+  - recipe: null
   - experiment: null

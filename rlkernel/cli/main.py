@@ -15,6 +15,8 @@ COMMANDS = {
     "exclude": "leave an attempt and its descendants out of a run, or take them back",
     "export": "make a view of runs for training, or write the best kernels as files",
     "report": "write one HTML page about a run, or several side by side",
+    "evaluate": "score a policy, or kernels already written: fast_p, pass@k and intervals",
+    "train": "fine-tune a model on views, with SFT, DPO, KTO or GRPO",
     "grade": "build, check and time one kernel, or many",
     "serve": "start a reward server",
     "scorecard": "test the grader on dishonest and on awkward kernels",

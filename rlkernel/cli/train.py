@@ -1,0 +1,21 @@
+"""`rlkernel train`: fine-tune a model on views."""
+
+import os
+
+from rlkernel.training.config import TrainConfig
+
+Config = TrainConfig
+
+
+def run(config: Config) -> None:
+    from rlkernel.training.train import train
+
+    stage = train(config).stages[-1]
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print(f"{config.out}: {stage.steps:,} steps of {stage.method}, on {stage.rows:,} rows ({stage.tokens:,} tokens)")
+    if stage.rows_too_long:
+        print(f"Left out: {stage.rows_too_long:,} rows that are too long")
+    if cut := stage.metrics.get("completions/clipped_ratio"):
+        print(f"In the last step, {cut:.0%} of the replies reached grpo.reply_tokens, and were not trained on.")
+    print(f"Sample from it with: policy=transformers policy.model={config.out}")

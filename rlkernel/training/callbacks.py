@@ -1,0 +1,53 @@
+"""What happens beside the optimiser's steps: records and wandb."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from rlkernel.errors import UsageError
+from rlkernel.report.tracking import WandbConfig
+from rlkernel.training.record import TrainingRecord
+
+
+class Recorder(TrainerCallback):
+    """Puts the training record into each checkpoint."""
+
+    def __init__(self, record: TrainingRecord) -> None:
+        self._record = record
+
+    def record_at(self, state: Any) -> TrainingRecord:
+        last: dict[str, Any] = next((entry for entry in reversed(state.log_history) if "loss" in entry), {})
+        metrics = {name: value for name, value in last.items() if isinstance(value, float) and math.isfinite(value)}
+        *earlier, stage = self._record.stages
+        stage = stage.model_copy(update={"steps": state.global_step, "metrics": metrics})
+        return self._record.model_copy(update={"stages": [*earlier, stage]})
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step > state.max_steps:
+            raise UsageError(f"{args.output_dir} has taken {state.global_step} steps already: ask for no fewer")
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self.record_at(state).write(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+
+class WandbLogger(TrainerCallback):
+    """Logs to the wandb run of that id, so that a resumed training goes on in it."""
+
+    def __init__(self, config: WandbConfig, run_id: str, out: Path, settings: dict[str, Any]) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise UsageError("wandb.project needs wandb: pip install 'rlkernel[wandb]'") from None
+        where = config.model_dump() | {"name": config.name or out.resolve().name, "id": run_id, "dir": out}
+        try:
+            self.run = wandb.init(**where, resume="allow", job_type="train", config=settings, allow_val_change=True)
+        except wandb.Error as error:
+            raise UsageError(f"cannot start wandb: {' '.join(str(error).split())}") from error
+        # A resumed run repeats the steps since its checkpoint, which wandb would drop, so they are an axis instead.
+        self.run.define_metric("*", step_metric="step")
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float] | None = None, **_: Any) -> None:
+        self.run.log({**(logs or {}), "step": state.global_step})

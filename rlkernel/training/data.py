@@ -1,0 +1,120 @@
+"""Loads views, and turns their rows into the exact text that a trainer sees."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from rlkernel.data.card import Provenance
+from rlkernel.data.views.chat import ANSWER_COLUMNS, Chat
+from rlkernel.data.views.manifest import MANIFEST_NAME, read_manifest
+from rlkernel.errors import UsageError
+from rlkernel.training.config import Method, TrainConfig
+from rlkernel.training.record import SeenProblem
+from rlkernel.types import Rules
+
+# In the order in which columns decide a method.
+_COLUMNS: dict[Method, tuple[str, ...]] = {
+    "dpo": ("prompt", "chosen", "rejected"),
+    "kto": ("prompt", "completion", "label"),
+    "sft": ("prompt", "completion"),
+    "grpo": ("prompt", "problem", *Rules.model_fields),
+}
+_PROBLEM_COLUMNS = [f"problem_{name}" for name in SeenProblem.model_fields]
+# Rows reach TRL already rendered, so that no chat template can strip their reasoning.
+_VERBATIM = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
+
+
+@dataclass(frozen=True)
+class Views:
+    method: Method
+    rows: datasets.Dataset
+    provenance: Provenance
+
+    def digest(self) -> str:
+        """Of the rows' content, wherever they lie."""
+        digest = hashlib.sha256()
+        for row in self.rows:
+            digest.update(json.dumps(row).encode())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rows: datasets.Dataset
+    problems: list[SeenProblem]
+    tokens: int
+    too_long: int
+
+
+def load_views(config: TrainConfig) -> Views:
+    parts = {name: _load(name) for name in config.data}
+    methods = {name: _method_of(name, part) for name, part in parts.items()}
+    method = config.method or methods[config.data[0]]
+    provenance = Provenance()
+    for name, fitting in methods.items():
+        if fitting != method:
+            raise UsageError(f"data={name} is a view for method={fitting}, and this run has method={method}")
+        if ((folder := Path(name).expanduser()) / MANIFEST_NAME).exists():
+            provenance.merge(read_manifest(folder).provenance)
+    columns = [*_COLUMNS[method], *_PROBLEM_COLUMNS]
+    rows = datasets.concatenate_datasets([part.select_columns(columns) for part in parts.values()])
+    return Views(method, rows, provenance)
+
+
+def prepare(views: Views, chat: Chat, limit: int, config: TrainConfig) -> Prepared:
+    """`limit` is on a prompt with its answer. For GRPO, there must be room for the longest reply."""
+
+    def render(row: dict[str, Any]) -> dict[str, Any]:
+        start = chat.prompt_text(row["prompt"])
+        if views.method == "grpo":
+            return {"tokens": chat.tokens(start)}
+        answers = {name: chat.answer_text(row["prompt"], row[name]) for name in ANSWER_COLUMNS if name in row}
+        return {
+            "prompt": [{"role": "user", "content": start}],
+            **{name: [{"role": "assistant", "content": text}] for name, text in answers.items()},
+            "chat_template_kwargs": _VERBATIM,
+            "tokens": max(chat.tokens(start + text) for text in answers.values()),
+        }
+
+    rows = views.rows.map(render, load_from_cache_file=False, desc="Applying the chat template")
+    reply = config.grpo.reply_tokens if views.method == "grpo" else 0
+    lengths = list(rows["tokens"])
+    fitting = [index for index, tokens in enumerate(lengths) if tokens + reply <= limit]
+    if not fitting or (len(fitting) < len(rows) and config.too_long == "error"):
+        room = f", with room for grpo.reply_tokens={reply}" if reply else ""
+        bound = "max_tokens" if limit == config.max_tokens else "the model's context"
+        raise UsageError(
+            f"{len(rows) - len(fitting):,} of {len(rows):,} rows are over {limit:,} tokens ({bound}), up to "
+            f"{max(lengths) + reply:,}{room}. None is cut short: allow more, or leave them out with too_long=drop"
+        )
+    kept = rows.select(fitting)
+    seen = dict.fromkeys(zip(*(kept[name] for name in _PROBLEM_COLUMNS), strict=True))
+    return Prepared(
+        rows=kept.remove_columns([*_PROBLEM_COLUMNS, "tokens"]),
+        problems=[SeenProblem(id=id_, hash=hash_, fingerprint=structure) for id_, hash_, structure in seen],
+        tokens=sum(lengths[index] for index in fitting),
+        too_long=len(rows) - len(kept),
+    )
+
+
+def _load(name: str) -> datasets.Dataset:
+    folder = Path(name).expanduser()
+    repo, colon, view = name.partition(":")
+    if not folder.is_dir() and not colon:
+        raise UsageError(f"data={name}: there is no such folder; a view on the Hub is named NAME/REPO:VIEW")
+    try:
+        return datasets.load_dataset(*([str(folder)] if folder.is_dir() else [repo, view]), split="train")
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"data={name} does not open as a view that `rlkernel export` wrote: {reason}") from error
+
+
+def _method_of(name: str, rows: datasets.Dataset) -> Method:
+    for method, columns in _COLUMNS.items():
+        if {*columns, *_PROBLEM_COLUMNS} <= set(rows.column_names):
+            return method
+    raise UsageError(f"data={name} is not a view to train on: `rlkernel export view=sft`, dpo, kto or grpo makes one")

@@ -1,0 +1,91 @@
+"""Trains a model on views. It begins a run, resumes one, or finds that there is nothing left to do."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+from rlkernel.data.views.chat import Chat
+from rlkernel.errors import MachineError, UsageError
+from rlkernel.training.config import TrainConfig
+from rlkernel.training.data import Views, load_views, prepare
+from rlkernel.training.folder import RunFolder, shaping_settings
+from rlkernel.training.live_rewards import live_rewards
+from rlkernel.training.record import Stage, TrainingRecord, extend_record
+
+_log = logging.getLogger(__name__)
+
+
+def train(config: TrainConfig) -> TrainingRecord:
+    """Leaves in `config.out` a model that `policy=transformers` and `policy=vllm` load."""
+    if not (find_spec("trl") and find_spec("peft")):
+        raise UsageError("train needs TRL and peft: pip install 'rlkernel[train]'")
+    views = load_views(config)
+    folder = RunFolder(config, views.digest())
+    return folder.finished() or _train(config, views, folder)
+
+
+def _train(config: TrainConfig, views: Views, folder: RunFolder) -> TrainingRecord:
+    import torch
+
+    from rlkernel.training.callbacks import Recorder, WandbLogger
+    from rlkernel.training.model import find_start, load_model, new_adapter
+    from rlkernel.training.trainers import build_trainer, trl_arguments
+
+    start, arguments = find_start(config), trl_arguments(config, views.method)
+    chat = Chat.of_model(config.model)
+    data = prepare(views, chat, min(config.max_tokens, start.context or config.max_tokens), config)
+    if data.too_long:
+        _log.warning("left out %s of %s rows, which are too long", data.too_long, len(views.rows))
+    if views.method == "grpo":
+        _check_grpo(config, len(data.rows), arguments.generation_batch_size, bool(start.checkpoint.adapter))
+    settings = shaping_settings(config) | config.model_dump(include={"epochs", "steps"})
+    settings |= {"model": start.checkpoint.name, "learning_rate": arguments.learning_rate}
+    stage = Stage(
+        method=views.method, rows=len(data.rows), rows_too_long=data.too_long, tokens=data.tokens, settings=settings
+    )
+    recorder = Recorder(extend_record(start.record, start.checkpoint.name, stage, data.problems, views.provenance))
+
+    with ExitStack() as stack:
+        stack.callback(torch.cuda.empty_cache)
+        reward = None
+        if views.method == "grpo":
+            reward = stack.enter_context(live_rewards(config, data.rows[0], arguments.world_size))
+        resume_point = folder.resume_point()
+        if arguments.should_save:
+            folder.begin()
+        callbacks: list[object] = [recorder]
+        if config.wandb.project and arguments.should_save:
+            callbacks.append(logger := WandbLogger(config.wandb, folder.id, config.out, settings))
+            stack.enter_context(logger.run)
+        trainer = build_trainer(
+            views.method,
+            config,
+            reward,
+            model=load_model(start.checkpoint, config, arguments),
+            peft_config=new_adapter(start.checkpoint, config),
+            args=arguments,
+            train_dataset=data.rows,
+            processing_class=chat.tokenizer,
+            callbacks=callbacks,
+        )
+        try:
+            trainer.train(resume_from_checkpoint=resume_point and str(resume_point))
+        except torch.OutOfMemoryError as error:
+            raise MachineError(
+                "the card ran out of memory: lower batch_size or max_tokens, or use tuning=qlora"
+            ) from error
+        trainer.save_model()
+        record = recorder.record_at(trainer.state)
+        if arguments.should_save:
+            shutil.rmtree(config.out / "ref", ignore_errors=True)  # TRL's frozen copy of the adapter that it began with
+            record.write(config.out)
+        trainer.accelerator.wait_for_everyone()
+    return record
+
+
+def _check_grpo(config: TrainConfig, prompts: int, replies_at_once: int, from_adapter: bool) -> None:
+    if prompts < (needed := replies_at_once // config.grpo.generations):
+        raise UsageError(f"a step takes {needed} prompts, and there are {prompts}: lower accumulate or batch_size")
+    if from_adapter and config.tuning == "full" and config.beta:
+        raise UsageError("with tuning=full, beta would pull toward the adapter's base model: use tuning=lora or beta=0")

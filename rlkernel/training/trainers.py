@@ -1,0 +1,82 @@
+"""TRL's trainers, set up so that rows stay whole."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+import trl
+
+from rlkernel.errors import UsageError
+from rlkernel.training.config import GrpoSettings, Method, TrainConfig
+from rlkernel.training.rewards import KernelReward
+
+_NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "grpo": "GRPO"}
+_FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "grpo": 1e-6}
+_ADAPTER_RATE_FACTOR = 10
+
+
+def trl_arguments(config: TrainConfig, method: Method) -> Any:
+    """Under `accelerate launch`, this also joins the other processes, which must come before the model is loaded."""
+    gpu = torch.cuda.is_available()
+    values: dict[str, Any] = {
+        "output_dir": str(config.out),
+        "num_train_epochs": config.epochs,
+        "max_steps": config.steps or -1,
+        "per_device_train_batch_size": config.batch_size,
+        "gradient_accumulation_steps": config.accumulate,
+        "learning_rate": config.learning_rate
+        or _FULL_RATES[method] * (1 if config.tuning == "full" else _ADAPTER_RATE_FACTOR),
+        "seed": config.seed,
+        "use_cpu": not gpu,
+        "bf16": gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+        "logging_steps": 1,
+        "save_steps": config.save_steps,
+        "save_total_limit": 2,
+        "report_to": "none",
+    }
+    values |= _for_method(config, method) | config.trl
+    kind = getattr(trl, f"{_NAMES[method]}Config")
+    for key in sorted(config.trl.keys() - {field.name for field in dataclasses.fields(kind)}):
+        raise UsageError(f"unknown key trl.{key}: TRL's {kind.__name__} does not take it")
+    try:
+        arguments = kind(**values)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"TRL refuses these settings: {' '.join(str(error).split())}") from error
+    if arguments.n_gpu > 1:
+        arguments._n_gpu = 1  # else Trainer uses DataParallel, which TRL refuses: several cards need a launcher
+    return arguments
+
+
+def build_trainer(method: Method, config: TrainConfig, reward: KernelReward | None, **parts: Any) -> Any:
+    """`parts` are the arguments that all of TRL's trainers share."""
+    if method == "grpo":
+        parts["reward_funcs"] = reward
+        parts["processing_class"].padding_side = "left"
+    elif method != "sft" and config.tuning == "full":
+        # TRL would load the reference again by name, and so lose an adapter that was merged in.
+        parts["ref_model"] = copy.deepcopy(parts["model"]).requires_grad_(False)
+    return getattr(trl, f"{_NAMES[method]}Trainer")(**parts)
+
+
+def _for_method(config: TrainConfig, method: Method) -> dict[str, Any]:
+    if method != "grpo" and config.grpo != GrpoSettings():
+        raise UsageError(f"grpo.* has no effect with method={method}")
+    if method == "sft" and config.beta is not None:
+        raise UsageError("beta has no effect with method=sft")
+    if method == "kto" and config.batch_size < 2:
+        raise UsageError("method=kto compares the rows of a batch, so needs batch_size=2 or more")
+    beta = {} if config.beta is None else {"beta": config.beta}
+    if method != "grpo":
+        return {"max_length": None, **beta}
+    grpo = config.grpo
+    vllm = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": grpo.vllm_url} if grpo.vllm_url else {}
+    return {
+        "num_generations": grpo.generations,
+        "max_completion_length": grpo.reply_tokens,
+        "mask_truncated_completions": True,
+        "temperature": grpo.temperature,
+        "ddp_timeout": 4 * 3600,  # one process may wait for another's kernels to be graded
+        **beta,
+        **vllm,
+    }
