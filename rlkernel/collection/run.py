@@ -53,7 +53,7 @@ async def collect(
     async with AsyncExitStack() as stack:
         journal = stack.enter_context(write_journal(config.run_dir, create=True))
         inputs = inputs or load_inputs(config, journal)
-        hashes = begin_run(journal, _run_info(config, fixed or {}), inputs.problems, inputs.starts)
+        hashes = begin_run(journal, run_info(config, fixed or {}), inputs.problems, inputs.starts)
         journal.set_selection(selection_key(config), hashes)
         info = journal.info()
         grades_here = _grades_here(config, knows_card=bool(info.card or info.station))
@@ -76,7 +76,7 @@ async def collect(
         return Collected(summarize(journal), outcome)
 
 
-def _run_info(config: CollectConfig, fixed: Mapping[str, Any]) -> RunInfo:
+def run_info(config: CollectConfig, fixed: Mapping[str, Any]) -> RunInfo:
     return RunInfo(
         id=uuid.uuid4().hex[:16],
         rules=config.grader.rules(config.backend),

@@ -44,6 +44,11 @@ class Journal:
         rows = self.database.execute("SELECT value FROM facts WHERE key = 'selection'")
         return json.loads(rows[0][0]).get(key) if rows else None
 
+    def selected(self) -> list[str]:
+        """The hashes of the problems that were last chosen, by whatever settings."""
+        rows = self.database.execute("SELECT value FROM facts WHERE key = 'selection'")
+        return next(iter(json.loads(rows[0][0]).values())) if rows else list(self.problem_ids())
+
     def problem_ids(self) -> dict[str, str]:
         """By hash, in the order that the problems joined the run."""
         return {row[0]: row[1] for row in self.database.execute("SELECT hash, id FROM problems ORDER BY rowid")}

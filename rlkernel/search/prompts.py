@@ -108,7 +108,8 @@ class Prompter:
             system, user = (self._templates.get_template(file).render(values) for file in ("system.jinja", name))
         except (jinja2.TemplateError, UnicodeDecodeError) as error:
             raise UsageError(f"cannot fill the prompt templates: {type(error).__name__}: {error}") from error
-        return [{"role": "system", "content": system.strip()}, {"role": "user", "content": user.strip()}]
+        opening: list[Message] = [{"role": "system", "content": system.strip()}] if system.strip() else []
+        return [*opening, {"role": "user", "content": user.strip()}]
 
 
 def one_shot_messages(journal: Journal, problem_hash: str) -> list[Message]:

@@ -1,0 +1,73 @@
+"""`rlkernel evaluate`: score a policy, or kernels already written."""
+
+from rich.console import Console
+from rich.table import Table
+
+from rlkernel.cli.collect import what_next
+from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.evaluation.config import EvaluateConfig
+from rlkernel.evaluation.metrics import Estimate
+from rlkernel.evaluation.run import evaluate
+from rlkernel.evaluation.scores import Comparison, Metrics
+from rlkernel.evaluation.tables import METRICS_NAME
+from rlkernel.report.progress import plain
+
+Config = EvaluateConfig
+
+_HEADLINES = ("correct", "fast_1", "geomean_speedup")
+
+
+def run(config: Config) -> int:
+    try:
+        with live_progress() as watch:
+            evaluated = run_until_signal(evaluate(config, watch))
+    except Interrupted as interrupted:
+        return interrupted.exit_code
+    console = output()
+    if evaluated.metrics:
+        _show(console, evaluated.metrics)
+    lines = what_next(config, evaluated.collected) if evaluated.collected else []
+    lines.append(f"Metrics: {config.run_dir / METRICS_NAME}" if evaluated.metrics else "No metrics until then.")
+    for line in lines:
+        console.print(plain(line), soft_wrap=True)
+    return 0
+
+
+def figure(name: str, estimate: Estimate, *, signed: bool = False) -> str:
+    """A value and its interval."""
+    form, scale, unit = (".2f", 1, "x") if "speedup" in name else ("+.1f", 100, "") if signed else (".1f", 100, "%")
+    value, low, high = (
+        v if v is None else format(v * scale, form) for v in (estimate.value, estimate.low, estimate.high)
+    )
+    return "-" if value is None else f"{value}{unit}" + (f" ({low} to {high})" if low else "")
+
+
+def _show(console: Console, metrics: Metrics) -> None:
+    table = Table("problems", "metric", "our verdict", "official check", box=None, pad_edge=False)
+    for label, group in metrics.groups().items():
+        if label.startswith("level") and group.problems == metrics.overall.problems:
+            continue
+        names = [name for name in group.ours if name not in ("fast_0", "pass@1")] if label == "all" else _HEADLINES
+        for row, name in enumerate(names):
+            cells = figure(name, group.ours[name]), figure(name, group.official[name])
+            table.add_row("" if row else f"{label} ({group.problems:,})", name, *cells)
+    console.print(table)
+    console.print(plain(f"95% intervals over problems. Graded on: {metrics.hardware or 'nothing'}."))
+    if metrics.comparison:
+        console.print(plain(f"\nAgainst {metrics.comparison.other}, on {metrics.comparison.problems:,} problems:"))
+        console.print(_paired(metrics.comparison))
+    if (overlap := metrics.overlap) and not overlap.same + overlap.look_alikes:
+        console.print(f"No overlap with the {overlap.training_problems:,} problems that the model was trained on.")
+    for note in metrics.notes:
+        console.print(plain(note), soft_wrap=True)
+
+
+def _paired(comparison: Comparison) -> Table:
+    table = Table("metric", "this", "other", "points, or ratio", "better", "worse", "p", box=None, pad_edge=False)
+    for name in _HEADLINES:
+        gap = comparison.ours[name]
+        sides = (figure(name, Estimate(value=value)) for value in (gap.first, gap.second))
+        table.add_row(
+            name, *sides, figure(name, gap, signed=True), str(gap.better), str(gap.worse), f"{gap.p_value:.2g}"
+        )
+    return table

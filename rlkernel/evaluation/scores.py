@@ -1,0 +1,138 @@
+"""The metrics of a stored run, as metrics.json holds them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlkernel.data.journal import read_journal
+from rlkernel.data.records import RunInfo
+from rlkernel.data.summary import summarize
+from rlkernel.errors import UsageError
+from rlkernel.evaluation.metrics import Difference, Estimate, compare, measure
+from rlkernel.evaluation.outcomes import CHECKS, Outcome, are_independent, read_outcomes
+from rlkernel.evaluation.overlap import Overlap, find_overlap
+from rlkernel.types import Record, Status
+
+METRICS_VERSION = 1
+
+
+class Group(Record):
+    problems: int
+    ours: dict[str, Estimate]
+    official: dict[str, Estimate]
+
+
+class Comparison(Record):
+    """This run against another, on the problems that both have."""
+
+    other: str
+    other_settings: dict[str, Any]
+    problems: int
+    ours: dict[str, Difference]
+    official: dict[str, Difference]
+
+
+class Metrics(Record):
+    """docs/evaluate.md says what each field means."""
+
+    schema_version: int = METRICS_VERSION
+    settings: dict[str, Any]
+    hardware: str | None
+    grader_version: str | None
+    replayed: bool
+    cost_usd: float
+    complete: bool
+    notes: list[str]
+    statuses: dict[Status, int]
+    bad_problems: dict[str, str]
+    overall: Group
+    levels: dict[str, Group]
+    overlap: Overlap | None
+    unseen: Group | None
+    comparison: Comparison | None
+
+    def groups(self) -> dict[str, Group]:
+        levels = {f"level {level}": group for level, group in self.levels.items()}
+        return {"all": self.overall} | levels | ({"unseen": self.unseen} if self.unseen else {})
+
+
+def score_run(run_dir: Path, other: Path | None = None) -> tuple[Metrics, list[Outcome]]:
+    with read_journal(run_dir) as journal:
+        summary, outcomes = summarize(journal), read_outcomes(journal)
+    info = summary.run
+    overlap = find_overlap(run_dir, [outcome.problem for outcome in outcomes])
+    seen = {*overlap.same, *overlap.look_alikes} if overlap else set()
+    unseen = [outcome for outcome in outcomes if outcome.problem.id not in seen]
+    levels = sorted({outcome.problem.level for outcome in outcomes if outcome.problem.level})
+    statuses = sum((outcome.statuses for outcome in outcomes), Counter[Status]())
+    comparison, cautions = _compare(info, outcomes, other) if other else (None, [])
+    metrics = Metrics(
+        settings=_settings(info),
+        hardware=info.station.hardware if info.station else None,
+        grader_version=info.station.grader_version if info.station else None,
+        replayed=summary.replayed,
+        cost_usd=summary.cost_usd,
+        complete=all(outcome.finished for outcome in outcomes) and not statuses[Status.INFRA_ERROR],
+        notes=_notes(info, outcomes, len(seen), summary.replayed) + cautions,
+        statuses=dict(statuses.most_common()),
+        bad_problems={outcome.problem.id: outcome.fault for outcome in outcomes if outcome.fault},
+        overall=_group(outcomes),
+        levels={str(level): _group([o for o in outcomes if o.problem.level == level]) for level in levels},
+        overlap=overlap,
+        unseen=_group(unseen) if seen and unseen else None,
+        comparison=comparison,
+    )
+    return metrics, outcomes
+
+
+def _settings(info: RunInfo) -> dict[str, Any]:
+    return info.fixed | {"search.rounds": info.rounds}
+
+
+def _group(outcomes: Sequence[Outcome]) -> Group:
+    ours, official = (measure([outcome.samples[check] for outcome in outcomes]) for check in CHECKS)
+    return Group(problems=len(outcomes), ours=ours, official=official)
+
+
+def _notes(info: RunInfo, outcomes: Sequence[Outcome], seen: int, replayed: bool) -> list[str]:
+    """Whatever a reader of the figures must know."""
+    untimed = sum(sample.correct and not sample.speedup for o in outcomes for sample in o.samples["official"])
+    counts = {
+        "Problems not finished, whose missing kernels count as failed": sum(not o.finished for o in outcomes),
+        "Problems that cannot be graded fairly, and count as failed": sum(bool(o.fault) for o in outcomes),
+        "Problems with no kernel, which count as failed": sum(
+            o.finished and not o.fault and not o.statuses for o in outcomes
+        ),
+        "Kernels on which the grader failed, which count as failed until `rlkernel regrade only=infra_error`": sum(
+            o.statuses[Status.INFRA_ERROR] for o in outcomes
+        ),
+        "Problems that the model was trained on, or on a look-alike of": seen,
+        "Kernels that only the official check accepts, which have no time without protocol=kernelbench": untimed,
+    }
+    notes = [f"{text}: {count:,}." for text, count in counts.items() if count]
+    if not are_independent(info):
+        notes.append("Each problem counts once, with the best kernel of its search.")
+    if replayed:
+        notes.append("The replies were replayed from a recording, not sampled for this run.")
+    if info.fixed.get("protocol") == "kernelbench" and info.fixed.get("prompt") == "rlkernel":
+        notes.append("The prompt was ours, not KernelBench's, which needs kernelbench=CLONE and cuda or triton.")
+    return notes
+
+
+def _compare(info: RunInfo, outcomes: Sequence[Outcome], other: Path) -> tuple[Comparison, list[str]]:
+    with read_journal(other) as journal:
+        other_info, theirs = journal.info(), {outcome.problem.hash: outcome for outcome in read_outcomes(journal)}
+    pairs = [(outcome, theirs[outcome.problem.hash]) for outcome in outcomes if outcome.problem.hash in theirs]
+    if not pairs:
+        raise UsageError(f"compare={other} has none of this run's problems")
+    ours, official = (compare(*([pair[side].samples[check] for pair in pairs] for side in (0, 1))) for check in CHECKS)
+    unlike = [f"grader.{key}" for key, value in info.rules if getattr(other_info.rules, key) != value]
+    unlike += ["hardware or grader version"] if info.station != other_info.station else []
+    cautions = [f"The two runs are not held to the same test: they differ in {', '.join(unlike)}."] if unlike else []
+    if alone := len(outcomes) + len(theirs) - 2 * len(pairs):
+        cautions.append(f"Problems that only one of the runs has, left out of the comparison: {alone:,}.")
+    if unfinished := sum(not outcome.finished for _, outcome in pairs):
+        cautions.append(f"Problems that the other run has not finished: {unfinished:,}.")
+    name, settings = other.resolve().name, _settings(other_info)
+    return Comparison(other=name, other_settings=settings, problems=len(pairs), ours=ours, official=official), cautions
