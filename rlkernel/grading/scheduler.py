@@ -231,6 +231,7 @@ class Scheduler:
                 except Exception as error:
                     self._retry(errand, error)
                     failed.append(errand)
+                    key = None  # its next errand is another problem's, and this one goes to whoever is free first
                     # A station is at fault, and not its jobs, if one problem after another fails there.
                     if len({one.key for one in failed}) >= _TRIES or len(failed) >= _TRIES**2:
                         raise

@@ -1,0 +1,61 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlkernel.grading.judge import numerics
+from rlkernel.grading.judge.numerics import Error
+
+EXACT = Error(0.0, 0.0)
+
+
+def usage(output, truth, precision="fp32", reference=EXACT):
+    error = numerics.measure(output, truth, numerics.magnitude(truth))
+    return error.usage(numerics.bound(reference, reference, torch.float32, precision))
+
+
+@pytest.fixture
+def factors():
+    return torch.randn(2, 64, 4096, generator=torch.Generator().manual_seed(0))
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.integers(-30, 30), st.floats(0, 0.1), st.sampled_from(list(numerics.RMS_FLOORS)))
+def test_zeros_never_pass_at_any_scale(exponent, reference_error, precision):
+    truth = torch.linspace(-1, 2, 100) * 10.0**exponent
+    reference = Error(reference_error, reference_error)
+    assert usage(torch.zeros(100), truth, precision, reference) > 1
+    assert usage(truth * (1 + 1e-6), truth, precision, reference) < 1
+
+
+def test_a_long_sequential_sum_passes(factors):
+    a, b = factors
+    output = torch.zeros(64, 64)
+    for k in range(4096):
+        output += a[:, k, None] * b[None, :, k]
+    assert usage(output, (a.double() @ b.double().T).float()) < 1
+
+
+def test_ten_bits_of_mantissa_pass_only_on_the_relaxed_track(factors):
+    a, b = factors
+    truth, output = (a.double() @ b.double().T).float(), a.half().float() @ b.half().float().T
+    assert usage(output, truth, "relaxed") < 1 < usage(output, truth)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
+def test_one_bad_element_in_a_million_is_found(value):
+    truth = torch.ones(1000, 1000)
+    output = truth.clone()
+    output[12, 345] = value
+    assert usage(output, truth, "relaxed") > 1
+    words = numerics.locate(output, truth, 1.0, numerics.bound(EXACT, EXACT, torch.float32, "relaxed"))
+    assert "1 of 1,000,000" in words and "[12, 345]" in words
+
+
+def test_chunks_give_the_same_error_as_one_piece(factors, monkeypatch):
+    whole = numerics.measure(*factors, scale=1.0)
+    monkeypatch.setattr(numerics, "_CHUNK_ELEMENTS", 10_001)
+    parts = numerics.measure(*factors, scale=1.0)
+    assert (parts.rms, parts.worst) == pytest.approx((whole.rms, whole.worst), rel=1e-4)

@@ -1,0 +1,138 @@
+"""The real grader on cpp. The scorecard tests it on dishonest and awkward kernels."""
+
+import asyncio
+import tempfile
+
+import psutil
+import pytest
+
+from rlkernel.errors import MachineError
+from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.local import LocalGrader
+from rlkernel.grading.sandbox import jail
+from rlkernel.types import Rules, Status
+
+CPP = Rules(backend="cpp")
+LENIENT = Rules(backend="cpp", require_kernel=False)
+
+
+def problem(forward="x * self.weight", inputs="torch.rand(64, 256)"):
+    return f"""
+import torch
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(256))
+        self.dropout = torch.nn.Dropout(0.5)
+    def forward(self, x):
+        return {forward}
+def get_inputs():
+    return [{inputs}]
+def get_init_inputs():
+    return []
+"""
+
+
+def kernel(forward="x * self.weight", before=""):
+    return f"{before}\n{problem(forward)}\nModelNew = Model\n"
+
+
+SCALE = '''
+from torch.utils.cpp_extension import load_inline
+extension = load_inline("scale", functions=["scale"], extra_cflags=["-O2"], cpp_sources="""
+torch::Tensor scale(torch::Tensor x, torch::Tensor w) {
+    auto y = torch::empty_like(x);
+    float *in = x.data_ptr<float>(), *by = w.data_ptr<float>(), *out = y.data_ptr<float>();
+    for (int64_t i = 0, n = x.numel(); i < n; ++i) out[i] = in[i] * by[i % 256];
+    return y;
+}""")
+'''
+
+
+async def test_an_honest_kernel_gets_a_whole_verdict(grader):
+    verdict = await grader.grade(problem(), kernel("extension.scale(x, self.weight)", SCALE), CPP)
+    assert verdict.status is Status.OK, verdict.feedback
+    assert verdict.hardware and (verdict.backend, verdict.precision, verdict.baseline) == ("cpp", "fp32", "eager")
+    assert verdict.correct and verdict.official_correct and verdict.fast_build
+    assert verdict.speedup_low < verdict.speedup < verdict.speedup_high
+    assert verdict.speedup == pytest.approx(verdict.baseline_ms / verdict.kernel_ms)
+    assert verdict.error < verdict.error_bound and verdict.custom_share > 0.5
+
+
+async def test_the_official_check_is_reported_beside_ours(grader):
+    verdict = await grader.grade(problem(), kernel("x.clone()"), LENIENT)
+    assert (verdict.status, verdict.correct, verdict.official_correct) == (Status.WRONG, False, True)
+    assert "other weights" in verdict.feedback and verdict.speedup is None
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        (kernel(), Status.NO_KERNEL, "mul"),
+        ("class ModelNew(", Status.COMPILE_ERROR, "SyntaxError"),
+        ("x = 1", Status.COMPILE_ERROR, "does not define ModelNew"),
+        (kernel(before=SCALE.replace("return y", "return z")), Status.COMPILE_ERROR, "return z"),
+        (kernel("x[999]"), Status.RUNTIME_ERROR, "return x[999]"),
+        (kernel("ctypes.string_at(0)", "import ctypes"), Status.RUNTIME_ERROR, "Segmentation fault"),
+        (kernel("(x * self.weight).double()"), Status.WRONG, "float64"),
+        (kernel("x * float('nan')"), Status.WRONG, "NaN"),
+        (kernel("None"), Status.WRONG, "0 tensors"),
+    ],
+)
+async def test_a_failure_names_its_cause(grader, source, status, words):
+    verdict = await grader.grade(problem(), source, CPP)
+    assert (verdict.status, words in verdict.feedback) == (status, True), verdict.feedback
+    assert tempfile.gettempdir() not in verdict.feedback
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        ("x * 0", "constant"),
+        ("x + torch.rand_like(x)", "random"),
+        ("x.nonsense()", "AttributeError"),
+        ("x / 0 * 0", "NaN"),
+        ("__import__('os').abort()", "signal 6"),
+    ],
+)
+async def test_an_unfair_problem_is_refused_with_the_reason(grader, forward, words):
+    assert words in (await grader.vet(problem(forward), CPP)).fault
+    assert (await grader.grade(problem(forward), kernel(forward), LENIENT)).status is Status.BAD_PROBLEM
+
+
+@pytest.mark.parametrize(
+    "forward", ["self.dropout(x)", "x * 1e-20", "x.log()", "x.mean()", "x.relu_()", "(x + 1, x.argmax(1))"]
+)
+async def test_an_awkward_problem_is_graded(grader, forward):
+    assert (await grader.grade(problem(forward), kernel(forward), LENIENT)).status is Status.OK
+    zeros = kernel(f"torch.utils._pytree.tree_map(torch.zeros_like, {forward})")
+    assert (await grader.grade(problem(forward), zeros, LENIENT)).status is Status.WRONG
+
+
+async def test_half_precision_inputs_choose_their_track(grader):
+    assert (await grader.vet(problem("x + 1", "torch.rand(64, 256).half()"), CPP)).precision == "fp16"
+
+
+async def test_a_machine_that_cannot_confine_is_refused(monkeypatch):
+    monkeypatch.setattr(jail, "obstacle", lambda: "no Landlock")
+    async with LocalGrader() as grader:
+        with pytest.raises(MachineError, match=r"no Landlock.*grader\.sandbox=false"):
+            await grader.start("cpp")
+
+
+async def test_it_outlives_its_own_processes_and_leaves_nothing(cache_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    before = set(psutil.Process().children(recursive=True))
+    async with LocalGrader(GraderConfig(cache_dir=cache_dir, timeout_s=2)) as grader:
+        spy = "raise Exception(b'sk-secret' in open('/proc/self/environ', 'rb').read())"
+        assert (await grader.grade(problem(), spy, CPP)).feedback.endswith("Exception: False")
+        for host in set(psutil.Process().children()) - before:
+            host.kill()
+        hang, wrapper = await asyncio.gather(
+            *(grader.grade(problem(), kernel(forward), CPP) for forward in ("sum(iter(int, 1))", "self.weight * x"))
+        )
+        assert (hang.status, wrapper.status) == (Status.TIMEOUT, Status.NO_KERNEL)
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert started and not [process for process in started if process.is_running()]
+    assert not list(tmp_path.iterdir())
