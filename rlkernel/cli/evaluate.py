@@ -14,7 +14,7 @@ from rlkernel.report.progress import plain
 
 Config = EvaluateConfig
 
-_HEADLINES = ("correct", "fast_1", "geomean_speedup")
+HEADLINES = ("correct", "fast_1", "geomean_speedup")
 
 
 def run(config: Config) -> int:
@@ -47,7 +47,7 @@ def _show(console: Console, metrics: Metrics) -> None:
     for label, group in metrics.groups().items():
         if label.startswith("level") and group.problems == metrics.overall.problems:
             continue
-        names = [name for name in group.ours if name not in ("fast_0", "pass@1")] if label == "all" else _HEADLINES
+        names = [name for name in group.ours if name not in ("fast_0", "pass@1")] if label == "all" else HEADLINES
         for row, name in enumerate(names):
             cells = figure(name, group.ours[name]), figure(name, group.official[name])
             table.add_row("" if row else f"{label} ({group.problems:,})", name, *cells)
@@ -64,7 +64,7 @@ def _show(console: Console, metrics: Metrics) -> None:
 
 def _paired(comparison: Comparison) -> Table:
     table = Table("metric", "this", "other", "points, or ratio", "better", "worse", "p", box=None, pad_edge=False)
-    for name in _HEADLINES:
+    for name in HEADLINES:
         gap = comparison.ours[name]
         sides = (figure(name, Estimate(value=value)) for value in (gap.first, gap.second))
         table.add_row(

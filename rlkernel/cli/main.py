@@ -17,6 +17,7 @@ COMMANDS = {
     "report": "write one HTML page about a run, or several side by side",
     "evaluate": "score a policy, or kernels already written: fast_p, pass@k and intervals",
     "train": "fine-tune a model on views, with SFT, DPO, KTO or GRPO",
+    "loop": "repeat collect, train and evaluate",
     "grade": "build, check and time one kernel, or many",
     "serve": "start a reward server",
     "scorecard": "test the grader on dishonest and on awkward kernels",

@@ -1,0 +1,1 @@
+"""Repeats collection, training and evaluation."""

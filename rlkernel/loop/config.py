@@ -1,0 +1,134 @@
+"""What a loop is told, and the stages that follow from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from rlkernel.collection import CollectConfig
+from rlkernel.data.views import ExportConfig
+from rlkernel.evaluation.config import EvaluateConfig
+from rlkernel.grading.requests import explain
+from rlkernel.policy import PolicyConfig
+from rlkernel.search.config import UserPath
+from rlkernel.training.config import TrainConfig
+from rlkernel.types import Rules
+
+Config = TypeVar("Config", bound=BaseModel)
+Keys = dict[str, Any]
+
+_TRAINABLE = ("transformers", "vllm")
+_SET_BY_THE_LOOP = {
+    "student": {"model", "adapter"},
+    "export": {"run_dir", "out"},
+    "train": {"data", "out"},
+    "evaluate": {"run_dir", "compare", "kernels", "checkpoint", "backend"},
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    iteration: int  # 0 is the model before any training
+    command: str
+    config: CollectConfig | ExportConfig | TrainConfig | EvaluateConfig
+
+    @property
+    def name(self) -> str:
+        return f"{self.iteration}/{self.command}"
+
+
+class LoopConfig(CollectConfig):
+    run_dir: UserPath = Field(Path("datasets/loop"), description="holds every stage; the same command resumes")
+    out: UserPath | None = Field(None, description="holds the checkpoints; default checkpoints/ and run_dir's name")
+    iterations: int = Field(2, ge=1, le=100, description="of collect, export, train and evaluate")
+    student: Keys = Field({}, description="policy keys for sampling the trained model, such as student.name=vllm")
+    export: Keys = Field({}, description="export's keys, such as export.view=dpo")
+    train: Keys = Field({}, description="train's keys; train.model is the model to start from")
+    evaluate: Keys = Field({}, description="evaluate's keys, such as evaluate.problems.name=kernelbench")
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        for group, names in _SET_BY_THE_LOOP.items():
+            for name in sorted(getattr(self, group).keys() & names):
+                raise ValueError(f"{group}.{name} is set by the loop")
+        if self.only:
+            raise ValueError("only= would stop the loop at its first stage: run that stage with collect or evaluate")
+        if self.export.get("view") in ("kernels", "verl"):
+            raise ValueError(f"export.view={self.export['view']} is not a view that train takes")
+        self.stages()  # so that a mistake in the last shows before the first has begun
+        return self
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.out or Path("checkpoints") / self.run_dir.resolve().name
+
+    def stages(self) -> list[Stage]:
+        """`policy` collects first, and the newest checkpoint from then on. Training goes on from that checkpoint."""
+        model = self._first_model()
+        before = self._evaluation(0, model)
+        stages, runs = [Stage(0, "evaluate", before)], []
+        for iteration in range(1, self.iterations + 1):
+            folder, checkpoint = self.run_dir / str(iteration), self.checkpoints.absolute() / str(iteration)
+            runs.append(folder / "collect")
+            policy = self.policy if iteration == 1 else self._student(model)
+            collect = self._given(*CollectConfig.model_fields) | {"run_dir": runs[-1], "policy": policy}
+            export = {"held_out": before.problems} | self.export | {"run_dir": list(runs), "out": folder / "view"}
+            train = _merged(self._for_training(), self.train) | {"data": [str(folder / "view")], "out": checkpoint}
+            stages += [
+                Stage(iteration, "collect", CollectConfig(**collect)),
+                Stage(iteration, "export", _validated(ExportConfig, "export", export)),
+                Stage(iteration, "train", _validated(TrainConfig, "train", train | {"model": model})),
+                Stage(iteration, "evaluate", self._evaluation(iteration, model := str(checkpoint))),
+            ]
+        return stages
+
+    def _first_model(self) -> str:
+        own = (self.policy.adapter or self.policy.model) if self.policy.name in _TRAINABLE else None
+        if not (model := self.train.get("model") or own):
+            raise ValueError(f"policy={self.policy.name} cannot be trained: name the model to train with train.model=")
+        return str(model)
+
+    def _student(self, model: str) -> PolicyConfig:
+        like = self.policy.model_dump(exclude_defaults=True, exclude={"adapter", "ideas"})
+        inherits = self.policy.name in _TRAINABLE and self.student.get("name", self.policy.name) == self.policy.name
+        keys = (like if inherits else {"name": "transformers"}) | self.student | {"model": model}
+        if keys["name"] not in _TRAINABLE:
+            raise ValueError(f"student.name={keys['name']} cannot load a checkpoint: use {' or '.join(_TRAINABLE)}")
+        return _validated(PolicyConfig, "student", keys)
+
+    def _evaluation(self, iteration: int, model: str) -> EvaluateConfig:
+        """By default on generated problems like those of the collection, but from the test split."""
+        keys = self._given("backend", "grader", "card", "reward", "grace_s")
+        if self.evaluate.get("protocol") != "kernelbench":
+            keys["search"] = self.search.model_dump(include={"brief", "templates"}, exclude_defaults=True)
+            problems = self.evaluate.get("problems")
+            if not isinstance(problems, dict) or problems.get("name", "generated") == "generated":
+                alike = {"level", "operators", "seed"} if self.problems.name == "generated" else set()
+                keys["problems"] = {"name": "generated"} | self.problems.model_dump(include=alike, exclude_none=True)
+        keys = _merged(keys | {"policy": self._student(model).model_dump(exclude_defaults=True)}, self.evaluate)
+        keys["run_dir"] = self.run_dir / str(iteration) / "evaluate"
+        keys["compare"] = self.run_dir / "0" / "evaluate" if iteration else None
+        config = _validated(EvaluateConfig, "evaluate", keys)
+        if config.policy.model != model:
+            raise ValueError("evaluate.policy.model is set by the loop")
+        return config
+
+    def _for_training(self) -> Keys:
+        grader = self.grader.model_dump(exclude_unset=True, exclude=set(Rules.model_fields))  # a view has its own rules
+        return self._given("reward", "wandb") | {"grader": grader}
+
+    def _given(self, *names: str) -> Keys:
+        return self.model_dump(include=set(names), exclude_unset=True)
+
+
+def _merged(under: Keys, over: Keys) -> Keys:
+    nested = (key for key in under.keys() & over.keys() if isinstance(under[key], dict) and isinstance(over[key], dict))
+    return under | over | {key: _merged(under[key], over[key]) for key in nested}
+
+
+def _validated(model: type[Config], group: str, keys: Keys) -> Config:
+    try:
+        return model.model_validate(keys)
+    except ValidationError as error:
+        raise ValueError(f"in {group}.*, {explain(error)}") from error
