@@ -5,102 +5,60 @@ A doubt costs a stock build, and a wrong certainty costs a good kernel its rewar
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from rlkernel.grading.build.diagnostics import Diagnostic
+from rlkernel.grading.build.vocabulary import Vocabulary, words_in
 
-_TOKEN = re.compile(
-    r"""^#define (\w+)|^#.*|R"(\w*)\((?s:.*?)\)\2"|"(?:\\.|[^"\\\n])*"|'\\?.'"""
-    r"|template\s*<[^<>(){};]*>|((?:\(\s*\*\s*)?[A-Za-z_]\w*|[(){};])",
-    re.MULTILINE,
+_NAMESPACE = r"\b(?:at|c10|torch|caffe2|py|pybind11|std|rlkernel|thrust)"
+_UNDECLARED = re.compile(r"identifier '(\w+)' is undefined$|'(\w+)' (?:was not|has not been) declared")
+_NO_MEMBER = re.compile(r".* has no member (?:named )?'(\w+)'|'(\w+)' (?:is not a member of|in namespace .* does not)")
+_NO_HEADER = re.compile(r"\S+: No such file or directory")
+_TENSOR_FOR_POINTER = re.compile(
+    r"(?:no suitable conversion function from|cannot convert) '(?:const )?at::slim::Tensor' to '(?:const )?\w+ ?\*"
 )
-_WORD = re.compile(r"\b[A-Za-z_]\w*")
-_Q = "['\"\u2018\u2019]"
-_UNDECLARED = re.compile(rf"identifier {_Q}(\w+){_Q} is undefined$|{_Q}(\w+){_Q} (?:was not|has not been) declared")
-_NO_MEMBER = re.compile(
-    rf".* has no member (?:named )?{_Q}(\w+){_Q}|{_Q}(\w+){_Q} (?:is not a member of|in namespace .* does not name)"
-)
-_LIBRARY = re.compile(r"\b(?:at|c10|torch|caffe2|py|pybind11|std|rlkernel|thrust)(?:::|" + _Q + r")|slim|incomplete")
-_API_WORD = re.compile(r"\b(?:at|c10|torch|caffe2|py|pybind11|std)\s*::\s*(\w+)|(?:\.|->)\s*(\w+)\s*[(<]")
+_MIRRORED = "AT_DISPATCH takes"  # a static_assert in the slim headers, for what PyTorch refuses too
+_ABOUT_LIBRARY = re.compile(rf"{_NAMESPACE}(?:::|')|slim|incomplete")
+_API_WORD = re.compile(rf"{_NAMESPACE}(?:\s*::\s*\w+)*\s*::\s*(\w+)|(?:\.|->)\s*(\w+)\s*[(<]")
 # The slim headers declare these just as PyTorch does.
 _EXACT = {
     *("Tensor", "data_ptr", "size", "sizes", "stride", "numel", "dim", "options", "contiguous", "is_cuda"),
-    *("is_contiguous", "scalar_type", "empty", "empty_like", "zeros", "zeros_like"),
+    *("is_contiguous", "scalar_type", "empty", "empty_like", "zeros", "zeros_like", "getCurrentCUDAStream"),
 }
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The names in some preprocessed headers. Each set may hold too much, and never too little."""
-
-    words: frozenset[str]
-    unqualified: frozenset[str]  # macros, and what the global namespace declares
-
-
-def read_vocabulary(preprocessed: str) -> Vocabulary:
-    words = frozenset(_WORD.findall(preprocessed))
-    unqualified: set[str] = set()
-    hiding: list[bool] = []  # for each open bracket, whether it hides its names
-    hidden, head = 0, []
-    for macro, _, token in _TOKEN.findall(preprocessed):
-        if macro:
-            unqualified.add(macro)
-        elif token in (")", "}"):
-            if not hiding:
-                return Vocabulary(words, words)
-            hidden -= hiding.pop()
-            head = head if token == ")" else []
-        elif token.startswith(("(", "{")):
-            if not hidden and len(token) > 1:  # a pointer to a function
-                unqualified.add(token.lstrip("(* \t\n"))
-            opens = token == "{" and not hidden and _is_transparent(head)
-            hiding.append(not opens)
-            hidden += not opens
-            head = [] if opens else head
-        elif token == ";":
-            if head[:2] == ["using", "namespace"]:
-                return Vocabulary(words, words)
-            head = []
-        elif token and not hidden:
-            unqualified.add(token)
-            head.append(token)
-    return Vocabulary(words, words if hiding else frozenset(unqualified))
-
-
-def is_beyond_headers(error: Diagnostic) -> bool:
-    """From a stage that reads no header: the driver's options, the assembler or the linker."""
-    return bool(re.match(r"(?:\S*/)?(?:ptxas|nvcc fatal|ld\b|[\w+-]*(?:g\+\+|c\+\+|gcc): )", error.text))
+def needs_no_proof(error: Diagnostic) -> bool:
+    """It comes from the options, a missing file, the assembler or the linker, which are alike for both headers."""
+    stage = re.match(r"(?:\S*/)?(?:ptxas|nvcc fatal|ld\b|[\w+-]*(?:g\+\+|c\+\+|gcc): )", error.text)
+    return bool(stage or _MIRRORED in error.message or (error.in_own_file and _NO_HEADER.match(error.message)))
 
 
 def is_kernels_own(error: Diagnostic, codes: Mapping[str, str], stock: Vocabulary, slim: Vocabulary) -> bool:
-    """`codes` are the kernel's files, without comments."""
-    if not (error.in_own_file and error.file):
+    """`codes` are the files that the compiler read, without comments."""
+    if not (error.in_own_file and error.file in codes):
         return False
+    message, text = (part.replace('"', "'") for part in (error.message, error.text))
+    if found := _NO_MEMBER.match(message):
+        return (found[1] or found[2]) not in stock.words
     lines = codes[error.file].split("\n")
-    before = "\n".join(lines[: error.line])
-    if found := _NO_MEMBER.match(error.message):
-        if (found[1] or found[2]) not in stock.words:
-            return True
-    elif "No such file or directory" in error.message:
-        return True
+    read = "\n".join([*(code for name, code in codes.items() if name != error.file), *lines[: error.line]])
     # Something that only the stock headers declare could have thrown the compiler off.
-    if (stock.unqualified - slim.unqualified).intersection(_WORD.findall(before)):
+    if (words_in(read) & stock.unqualified) - slim.unqualified:
         return False
-    if found := _UNDECLARED.match(error.message):
+    if found := _UNDECLARED.match(message):
         name = found[1] or found[2]
         # A call is also looked up in its arguments' namespaces.
-        reaches_further = re.search(rf"\b{name}\s*[(<]|::\s*{name}\b|\busing\s+namespace\s+(?!nvcuda)", before)
-        return name not in (stock.words if reaches_further else stock.unqualified)
-    start = max(0, *("\n".join(lines[: error.line - 1]).rfind(mark) for mark in ";{}"))
-    statement = before[start:] + "\n".join(lines[error.line :]).partition(";")[0] * (
-        not before.rstrip().endswith(tuple(";{}"))
-    )
-    used = {qualified or member for qualified, member in _API_WORD.findall(statement)}
-    return not _LIBRARY.search(error.text) and used & stock.words <= _EXACT
+        further = re.search(rf"\b{name}\s*[(<]|::\s*{name}\b|\bnamespace\s+{_NAMESPACE}", read)
+        return name not in (stock.words if further else stock.unqualified)
+    used = {qualified or member for qualified, member in _API_WORD.findall(_statement(lines, error.line))}
+    about_library = _ABOUT_LIBRARY.search(text) and not _TENSOR_FOR_POINTER.match(message)
+    return not about_library and used & stock.words <= _EXACT
 
 
-def _is_transparent(head: list[str]) -> bool:
-    """Whether the names inside a brace belong to the scope around it."""
-    if "enum" in head:
-        return "class" not in head
-    return head[-1:] in (["extern"], ["namespace"]) or head[:2] == ["inline", "namespace"]
+def _statement(lines: list[str], number: int) -> str:
+    """The line, the rest of its statement, and every macro that the statement may expand."""
+    before, line, after = "\n".join(lines[: number - 1]), "".join(lines[number - 1 : number]), "\n".join(lines[number:])
+    statement = f"{before.rpartition(';')[2]}\n{line}\n{'' if line.rstrip().endswith(';') else after.partition(';')[0]}"
+    macros = re.findall(r"#[ \t]*define[ \t]+(\w+)((?:.*\\\n)*.*)", before)
+    if words_in(statement).isdisjoint(name for name, _ in macros):
+        return statement
+    return "\n".join([statement, *(body for _, body in macros)])

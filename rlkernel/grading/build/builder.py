@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 from rlkernel.errors import MachineError
-from rlkernel.grading.build.blame import Vocabulary
 from rlkernel.grading.build.cache import BuildCache, write_atomically
 from rlkernel.grading.build.diagnostics import describe, parse_errors
 from rlkernel.grading.build.job import Job
@@ -17,6 +16,7 @@ from rlkernel.grading.build.recipe import LIBRARY, NATIVE, Recipe, is_cuda, runt
 from rlkernel.grading.build.shared import SharedJobs
 from rlkernel.grading.build.toolchain import Toolchain, find_toolchain, native_cpu
 from rlkernel.grading.build.types import Build, BuildSpec
+from rlkernel.grading.build.vocabulary import Vocabulary
 from rlkernel.grading.build.workspace import Workspace, open_workspace, readable_folders
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.sandbox.commands import Commands

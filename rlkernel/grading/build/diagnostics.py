@@ -9,6 +9,7 @@ _MOST_SPILLS = 3
 _MESSAGE_CHARS = 280
 _LINE_CHARS = 160
 _SCANNED_CHARS = 2000  # of one line
+_PLAIN_QUOTES = {0x2018: "'", 0x2019: "'"}
 
 _PLACE = re.compile(r"([^\s:()]+)(?::(\d+)(?::\d+)?[:,]|\((\d+)\))")
 _ERROR = re.compile(r"(?:^|[:;] |^\w+ )(?:fatal |catastrophic )?(?:[eE]rror|fatal)(?: #[\w-]+)? *: +(.*)")
@@ -34,7 +35,7 @@ def parse_errors(output: str, files: Mapping[str, str]) -> list[Diagnostic]:
     errors: list[Diagnostic] = []
     context: list[str] = []  # g++ says how it got to an error before the error
     current: Diagnostic | None = None
-    for line in (line[:_SCANNED_CHARS] for line in output.splitlines()):
+    for line in (line[:_SCANNED_CHARS].translate(_PLAIN_QUOTES) for line in output.splitlines()):
         if re.match(r" *\d* \|", line) or _SUMMARY.search(line):
             continue
         if _CONTEXT.match(line):
@@ -81,7 +82,7 @@ def spill_notes(output: str) -> tuple[str, ...]:
 
 def _tidy(text: str) -> str:
     text = re.sub(r"(?<![\w.])/(?:[\w.+@-]+/)+", "", text)
-    return text.replace("slim::", "").translate({0x2018: "'", 0x2019: "'"})
+    return text.replace("slim::", "")
 
 
 def _plain_name(symbol: str) -> str:

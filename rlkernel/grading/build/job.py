@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
 
-from rlkernel.grading.build.blame import Vocabulary, is_beyond_headers, is_kernels_own, read_vocabulary
+from rlkernel.grading.build.blame import is_kernels_own, needs_no_proof
 from rlkernel.grading.build.diagnostics import Diagnostic, describe, parse_errors, spill_notes
 from rlkernel.grading.build.recipe import LIBRARY, Recipe, is_cuda
 from rlkernel.grading.build.slim import Unit, plan, without_comments
 from rlkernel.grading.build.types import Build
+from rlkernel.grading.build.vocabulary import Vocabulary, read_vocabulary
 from rlkernel.grading.build.workspace import Workspace
 from rlkernel.grading.sandbox.commands import Finished
 
@@ -107,16 +108,18 @@ class Job:
         """The errors that the stock headers would give too. None, unless the first is one of them."""
         files = self.recipe.spec.files
         errors = parse_errors(failed.finished.output, files)
-        if not errors or not failed.source or is_beyond_headers(errors[0]):
-            return errors
+        if not errors or not failed.source or needs_no_proof(errors[0]):
+            return [error for error in errors if not failed.source or needs_no_proof(error)]
         unit = units[failed.source]
         stock = await self._stock_vocabulary(failed.source, unit)
         slim = await self._vocabulary(failed.source, unit.includes, fast=True)
         if not (stock and slim):
             return []
 
+        read = self.recipe.spec.headers | {failed.source: files[failed.source]}
+
         def blame() -> list[Diagnostic]:
-            codes = {name: without_comments(text) for name, text in files.items()}
+            codes = {name: without_comments(text) for name, text in read.items()}
             return [error for error in errors[:_BLAMED] if is_kernels_own(error, codes, stock, slim)]
 
         own = await asyncio.to_thread(blame)

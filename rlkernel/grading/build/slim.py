@@ -28,7 +28,7 @@ _STAND_INS = _ROOTS | {
     **{f"ATen/{name}.h": () for name in ("Dispatch", "DeviceGuard", "Functions", "Tensor", "TensorUtils")},
     **{f"ATen/core/{name}.h": () for name in ("Tensor", "TensorAccessor")},
     **{f"c10/util/{name}.h": () for name in ("ArrayRef", "BFloat16", "Exception", "Half", "Optional")},
-    **{name: () for name in ("c10/core/ScalarType.h", "c10/macros/Macros.h", "pybind11/stl.h", "torch/library.h")},
+    **dict.fromkeys(("c10/core/ScalarType.h", "c10/macros/Macros.h", "pybind11/stl.h", "torch/library.h"), ()),
 }
 _PYTORCH_FOLDERS = ("torch/", "ATen/", "c10/", "caffe2/", "pybind11/", "THC/", "fmt/")
 
@@ -55,7 +55,7 @@ _STANDARD = {
     "unordered_set": "unordered_set",
     "vector": "vector",
 }
-_HALF = re.compile(r"half|float16|bf16|reduced_floating", re.IGNORECASE)
+_HALF = re.compile(r"half|float16|bf16|reduced_floating|\b__h[a-z]+2?\b", re.IGNORECASE)
 _BFLOAT = re.compile(r"bfloat16|bf16|reduced_floating", re.IGNORECASE)
 
 # With these, PyTorch's headers may fail where the slim ones would not.
@@ -135,6 +135,8 @@ def _needs(code: str, operators: str) -> str:
         lines.append("#include <torch/headeronly/util/Half.h>\n#define RLKERNEL_WITH_HALF")
     if _BFLOAT.search(words):
         lines.append("#include <torch/headeronly/util/BFloat16.h>")
+    if re.search(r"__nv_fp[468]", words):
+        lines.append("#ifdef RLKERNEL_WITH_THRUSTS_HEADERS\n#include <cuda_fp4.h>\n#endif")
     if "blas" in words.lower():
         lines.append("#define RLKERNEL_WITH_CUBLAS")
     if re.search(r"\b(?:_mm\d*_|__m\d\d)", words):

@@ -21,6 +21,12 @@
 #include <type_traits>
 #include <utility>
 
+// From CUDA 13 on, Thrust brings these to every CUDA file that includes PyTorch.
+#if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ >= 13
+#define RLKERNEL_WITH_THRUSTS_HEADERS
+#include <cfloat>
+#endif
+
 #include "bridge.h"
 
 // Written for each source file: the costly headers that its words call for, and the RLKERNEL_WITH_ macros.

@@ -3,10 +3,22 @@
 
 #include "scalar.h"
 
+namespace rlkernel {
+
+template <class T>
+c10::ScalarType dispatched(const T& type) {
+  constexpr bool fits = std::is_convertible_v<T, c10::ScalarType>;
+  static_assert(fits, "AT_DISPATCH takes tensor.scalar_type(), and neither tensor.type() nor tensor.dtype()");
+  if constexpr (fits) return type;
+  __builtin_unreachable();
+}
+
+}  // namespace rlkernel
+
 #define AT_DISPATCH_SWITCH(TYPE, NAME, ...)                                                                     \
   [&] {                                                                                                         \
     constexpr const char* at_dispatch_name = NAME;                                                              \
-    const ::c10::ScalarType _st = TYPE;                                                                         \
+    const ::c10::ScalarType _st = ::rlkernel::dispatched(TYPE);                                                 \
     switch (_st) {                                                                                              \
       __VA_ARGS__                                                                                               \
       default:                                                                                                  \

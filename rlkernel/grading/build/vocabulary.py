@@ -1,0 +1,46 @@
+"""Finds which names some preprocessed headers declare."""
+
+import re
+import string
+from dataclasses import dataclass
+
+_DIRECTIVE = re.compile(r"\n#(?:define (\w+))?.*")
+_LITERAL = re.compile(r""""(?:(?<=R")(\w*)\((?s:.*?)\)\1|[^"\\\n]*(?:\\.[^"\\\n]*)*)"|'\\?.'""")
+_OPEN_SCOPE = re.compile(r"(?:\bextern|\bnamespace|\binline\s+namespace\b[^;]*|\benum\b(?!\s+class)[^;()]*)\s*$")
+_TEMPLATE_HEAD = re.compile(r"template\s*<(?:[^<>;]|<[^<>;]*>)*>")
+_PARENTHESES = re.compile(r"\((?:\s*\*\s*(\w+))?[^()]*\)")
+_TO_SPACES = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: frozenset[str]  # all that appear
+    unqualified: frozenset[str]  # macros and what the global namespace declares, with a few that it only mentions
+
+
+def words_in(text: str) -> frozenset[str]:
+    return frozenset(word for word in set(text.translate(_TO_SPACES).split()) if not word[0].isdigit())
+
+
+def read_vocabulary(preprocessed: str) -> Vocabulary | None:
+    """Reads the output of `-E -dD`. None if it cannot tell what is global."""
+    macros = filter(None, _DIRECTIVE.findall("\n" + preprocessed))
+    pieces = re.split(r"([{}])", _LITERAL.sub("", _DIRECTIVE.sub("", "\n" + preprocessed)))
+    visible: list[str] = []
+    hiding: list[bool] = []  # for each open brace, whether the names inside it are out of reach
+    for text, brace in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
+        if not (hidden := bool(hiding) and hiding[-1]):
+            visible.append(text)
+        if brace == "{":
+            hiding.append(hidden or not _OPEN_SCOPE.search(text.rpartition(";")[2]))
+        elif brace and not hiding:
+            return None
+        elif brace:
+            hiding.pop()
+    declarations, changes = _TEMPLATE_HEAD.sub(" ", ";".join(visible)), 1
+    if hiding or re.search(r"\busing\s+namespace\b", declarations):
+        return None
+    while changes:  # parameters go, and the name of a pointer to a function stays
+        declarations, changes = _PARENTHESES.subn(r" \1 ", declarations)
+    imported = re.findall(r"\busing\s[\w:\s]*::(\w+)\s*;", declarations)
+    return Vocabulary(words_in(preprocessed), words_in(re.sub(r"::\w+", " ", declarations)).union(macros, imported))
