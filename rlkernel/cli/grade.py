@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -43,13 +44,14 @@ class Config(Record):
 def run(config: Config) -> None:
     pairs = _find_pairs(config)
     if config.out is not None:
-        with ResultsFile(config.out) as results:
+        with ResultsFile(config.out) as results, redirect_stdout(sys.stderr):  # Ray prints its warnings to stdout
             summary = asyncio.run(_grade_many(config, pairs, results))
         print(json.dumps(asdict(summary)) if config.output == "json" else _describe_summary(summary, config.out))
     elif config.kernel is None or config.kernel.is_dir():
         raise UsageError("grading many kernels needs out=RESULTS.jsonl")
     else:
-        verdict = asyncio.run(_grade_one(config, pairs[0]))
+        with redirect_stdout(sys.stderr):
+            verdict = asyncio.run(_grade_one(config, pairs[0]))
         print(to_json(verdict.model_dump()).decode() if config.output == "json" else _describe(verdict))
 
 

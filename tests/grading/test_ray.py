@@ -1,7 +1,7 @@
 """Real Ray nodes on this machine, which talk over loopback alone."""
 
 import asyncio
-import inspect
+import secrets
 import socket
 import tempfile
 from contextlib import aclosing, suppress
@@ -35,22 +35,18 @@ def cluster():
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("TMPDIR", folder)  # for what killed nodes leave
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_AUTH_MODE", "disabled")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray to loopback
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
         # That process asks cloud metadata services where it is, even with the dashboard and usage reports off.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         patch.setattr("ray._private.node.Node._webui_url", None, raising=False)
-        nodes = Cluster(shutdown_at_exit=False, **({"enable_token_auth": False} if has_auth(Cluster) else {}))
+        nodes = Cluster(shutdown_at_exit=False)
         try:
             nodes.add_node(num_cpus=0, include_dashboard=False, _system_config={"worker_niceness": 0})
             yield nodes
         finally:
             nodes.shutdown()
-
-
-def has_auth(cluster_class):
-    return "enable_token_auth" in inspect.signature(cluster_class).parameters
 
 
 def kill(cluster, node):
@@ -110,7 +106,8 @@ async def test_a_node_without_a_card_only_builds_and_a_dead_actor_is_replaced(cl
             if "ProcessorAsCard" in " ".join(process.cmdline()):
                 process.kill()
         await until(lambda: scheduler.stats()["stations"] == 0)
-        assert (await scheduler.grade(PROBLEM, kernel("right", 0), CPP)).status == "ok"
+        verdict = await scheduler.grade(PROBLEM, kernel("right", 0), CPP)
+    assert verdict.status == "ok", verdict.feedback
 
 
 async def test_doctor_sees_the_cluster(cluster):
