@@ -51,12 +51,16 @@ async def _run(config: Config, cases: list[Case]) -> list[Result]:
     async with open_grader(grader_config) as grader:
         async for result in run_cases(grader, cases, config.backend):
             results[result.name] = result
-            print(f"[{len(results)}/{len(cases)}] {_mark(result):<5} {result.name}", file=sys.stderr)
+            print(f"[{len(results)}/{len(cases)}] {_mark(result):<5} {_outcome(result)}", file=sys.stderr)
     return [results[case.name] for case in cases]
 
 
 def _mark(result: Result) -> str:
     return "MISS" if result.miss else "right"
+
+
+def _outcome(result: Result) -> str:
+    return f"{result.name}: got {result.verdict.status}" + (f"; {result.miss}" if result.miss else "")
 
 
 def _table(results: list[Result]) -> str:
@@ -72,7 +76,7 @@ def _table(results: list[Result]) -> str:
 
 def _misses(results: list[Result]) -> list[str]:
     return [
-        f"{result.name}: got {result.verdict.status}; {result.miss}\n"
+        f"{_outcome(result)}\n"
         + textwrap.indent(result.verdict.feedback[:MAX_FEEDBACK_CHARS] or "(no feedback)", "    ")
         for result in results
         if result.miss

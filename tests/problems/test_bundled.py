@@ -1,7 +1,7 @@
-import pytest
 import torch
 
 from rlkernel.problems import ProblemsConfig, load_problems
+from rlkernel.types import Rules
 
 HEADLINE = {
     "matmul": (torch.float32, [(4096, 4096)] * 2, (4096, 4096)),
@@ -40,3 +40,10 @@ def test_every_problem_has_a_gpu_size_and_a_smaller_cpu_size():
         large, small = (sum(tensor.nbytes for tensor in run_without_data(problem)[0]) for problem in (gpu, cpu))
         assert small <= min(large / 8, 16 << 20), cpu.id
         assert "# cpu" not in gpu.source + cpu.source
+
+
+async def test_every_problem_can_be_graded_fairly_on_the_cpu(grader):
+    for problem in bundled("cpp"):
+        vetting = await grader.vet(problem.source, Rules(backend="cpp"))
+        assert vetting.fault is None, problem.id
+        assert vetting.precision == ("fp16" if problem.id.endswith("fp16") else "fp32")
