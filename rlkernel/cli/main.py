@@ -16,6 +16,7 @@ COMMANDS = {
     "export": "make a view of runs for training, or write the best kernels as files",
     "report": "write one HTML page about a run, or several side by side",
     "evaluate": "score a policy, or kernels already written: fast_p, pass@k and intervals",
+    "push": "publish a run with its views, or a trained model, on the Hugging Face Hub",
     "train": "fine-tune a model on views, with SFT, DPO, KTO or GRPO",
     "loop": "repeat collect, train and evaluate",
     "grade": "build, check and time one kernel, or many",

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rlkernel.data.views.config import Several
+from rlkernel.data.views.config import RULE_COLUMNS, Several
 from rlkernel.grading.config import GraderConfig
 from rlkernel.report.tracking import WandbConfig
 from rlkernel.search.config import UserPath
@@ -64,6 +64,6 @@ class TrainConfig(Record):
             raise ValueError(f"trl.{key} cannot be set: rlkernel keeps rows whole, and runs resumable")
         if self.tuning == "full" and self.lora != LoraSettings():
             raise ValueError("lora.* has no effect with tuning=full")
-        if self.grader.model_fields_set & {"precision", "baseline", "libraries", "require_kernel"}:
+        if self.grader.model_fields_set & set(RULE_COLUMNS):
             raise ValueError("the grader's rules come from each row of the view, whose prompt states them")
         return self

@@ -10,18 +10,18 @@ import datasets
 
 from rlkernel.data.card import Provenance
 from rlkernel.data.views.chat import ANSWER_COLUMNS, Chat
+from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.data.views.manifest import MANIFEST_NAME, read_manifest
 from rlkernel.errors import UsageError
 from rlkernel.training.config import Method, TrainConfig
 from rlkernel.training.record import SeenProblem
-from rlkernel.types import Rules
 
 # In the order in which columns decide a method.
 _COLUMNS: dict[Method, tuple[str, ...]] = {
     "dpo": ("prompt", "chosen", "rejected"),
     "kto": ("prompt", "completion", "label"),
     "sft": ("prompt", "completion"),
-    "grpo": ("prompt", "problem", *Rules.model_fields),
+    "grpo": ("prompt", "problem", *RULE_COLUMNS),
 }
 _PROBLEM_COLUMNS = [f"problem_{name}" for name in SeenProblem.model_fields]
 # Rows reach TRL already rendered, so that no chat template can strip their reasoning.

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, contextmanager
 from threading import Thread
 from typing import Any, TypeVar
 
+from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.errors import UsageError
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.requests import read_token
@@ -22,7 +23,7 @@ def live_rewards(config: TrainConfig, first_row: dict[str, Any], processes: int)
     """Vets `first_row`'s problem, so that a grader that cannot work fails before the model is loaded."""
     if config.grader.url is None and config.grader.name == "local" and (processes > 1 or config.grpo.vllm_url):
         raise UsageError("GRPO on several cards needs grader.url=, for an `rlkernel serve` with cards of its own")
-    rules = Rules(**{name: first_row[name] for name in Rules.model_fields})
+    rules = Rules(**{name: first_row[name] for name in RULE_COLUMNS})
     stack = AsyncExitStack()
 
     async def start() -> str:

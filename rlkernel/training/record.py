@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from rlkernel.data.card import Provenance
 from rlkernel.errors import UsageError
@@ -28,7 +28,7 @@ class Stage(Record):
     tokens: int  # in one pass over the rows, prompts included
     settings: dict[str, Any]
     steps: int = 0
-    metrics: dict[str, float] = {}  # of the last step
+    metrics: dict[str, float] = Field({})  # of the last step
 
 
 class TrainingRecord(Record):

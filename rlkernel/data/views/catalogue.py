@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rlkernel.data.dataset import dataset_schema
 from rlkernel.data.views.choose import Chooser, Example
-from rlkernel.data.views.config import ViewName
+from rlkernel.data.views.config import RULE_COLUMNS, ViewName
 from rlkernel.types import Rules
 
 Columns = dict[str, pa.DataType]
@@ -19,7 +19,7 @@ def _as_in_dataset(names: str) -> Columns:
 
 _MESSAGES = dataset_schema().field("messages").type
 _TEXT = pa.string()
-_RULES = {name: pa.bool_() if field.annotation is bool else _TEXT for name, field in Rules.model_fields.items()}
+_RULES = {name: pa.bool_() if Rules.model_fields[name].annotation is bool else _TEXT for name in RULE_COLUMNS}
 _SOURCE = _as_in_dataset("id status speedup reward provider model replayed")
 _EVERY_VIEW = _as_in_dataset("problem_id problem_hash hardware backend precision")
 _EVERY_VIEW |= {"problem_fingerprint": _TEXT, "tokens": pa.int64()}

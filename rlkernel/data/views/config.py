@@ -11,6 +11,7 @@ from rlkernel.search.config import UserPath
 from rlkernel.types import Backend, Precision, Record
 
 VIEWS_NAME = "views"
+RULE_COLUMNS = ("backend", "precision", "baseline", "libraries", "require_kernel")  # those that a prompt states
 
 ViewName = Literal["sft", "sft_idea", "sft_improve", "sft_repair", "dpo", "kto", "ideas", "grpo", "verl", "kernels"]
 Item = TypeVar("Item")

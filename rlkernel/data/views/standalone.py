@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernel.data.views.choose import Example
+from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.errors import MachineError, UsageError
 from rlkernel.grading.client import run_blocking
 from rlkernel.grading.config import GraderConfig
@@ -61,7 +62,7 @@ def write_files(examples: Iterable[Example], folder: Path) -> Iterator[Example]:
 
 
 async def _passes(row: dict[str, Any], grader: Grader) -> bool:
-    rules = Rules(**{name: row[name] for name in Rules.model_fields})
+    rules = Rules(**{name: row[name] for name in RULE_COLUMNS})
     verdict = await grader.grade(row["problem"], row["code"], rules)
     if verdict.fast_build:
         raise UsageError("that reward server builds with the slim header: start one with grader.fast_build=false")
