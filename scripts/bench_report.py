@@ -13,7 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -21,22 +24,35 @@ from tests.report.html.browser import CHROMIUM, open_browser, settle
 from tests.report.html.scripted import write_search
 
 LIMIT_S = 3
+STARTING_S = 3
+
+
+def browser_cpu_s() -> float:
+    """Of all its processes. Other work on the machine adds far less to this than to the time on the clock."""
+    total = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
 
 
 def time_browser(report: Path) -> dict:
-    """In a new browser. Open means that the overview and the first problem's tree are painted."""
+    """In a new browser that has finished starting. Open means that the overview and the first problem's tree are painted."""
     with open_browser() as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 900})
-        started = time.perf_counter()
+        page.goto("data:text/html,<main aria-busy=false>Ready")
+        settle(page)
+        time.sleep(STARTING_S)
+        cpu_s, started = browser_cpu_s(), time.perf_counter()
         page.goto(report.as_uri())
         settle(page)
-        opened = time.perf_counter()
+        opened, cpu_s = time.perf_counter(), browser_cpu_s() - cpu_s
         page.locator("#problem .lead a, .chip").first.dispatch_event("click")
         page.wait_for_selector("dialog[open]")
         settle(page)
         clicked = time.perf_counter()
         left_out = page.locator("#left-out li").all_text_contents()
-        return {"open_s": opened - started, "attempt_s": clicked - opened, "left_out": left_out}
+        return {"open_s": opened - started, "open_cpu_s": cpu_s, "attempt_s": clicked - opened, "left_out": left_out}
 
 
 def main() -> int:
@@ -61,8 +77,8 @@ def main() -> int:
             "write_cpu_s": round(usage.ru_utime + usage.ru_stime, 1),
             "write_peak_mb": round(usage.ru_maxrss / 1e3),
             "page_mb": round(report.stat().st_size / 1e6, 1),
-            "open_s": [round(one["open_s"], 2) for one in opens],
-            "attempt_s": [round(one["attempt_s"], 2) for one in opens],
+            **{key: [round(one[key], 2) for one in opens] for key in ("open_s", "open_cpu_s", "attempt_s")},
+            "load_average": round(psutil.getloadavg()[0], 1),
             "left_out": opens[0]["left_out"],
         }
     print(json.dumps(result))

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,9 +12,10 @@ from jinja2 import Environment, StrictUndefined
 from rlkernel.data.database import storable
 from rlkernel.data.journal import read_journal
 from rlkernel.errors import UsageError
+from rlkernel.evaluation.files import write_text
 from rlkernel.report.html.chunks import Chunks, as_json
 from rlkernel.report.html.runs import describe_run
-from rlkernel.report.html.scores import search_scores
+from rlkernel.report.html.scores import describe_scores
 from rlkernel.report.html.trees import MAX_PAGE_NODES
 
 REPORT_NAME = "report.html"
@@ -24,7 +24,7 @@ DEFAULT_CODE_MB = 40
 
 _HERE = Path(__file__).parent
 # They run as one module, in this order.
-_SCRIPTS = ("dom", "words", "data", "charts", "code", "attempt", "tree", "problem", "lessons", "run", "compare", "main")
+_SCRIPTS = "dom words data charts code attempt tree problem lessons scores run compare main"
 
 
 def write_report(
@@ -39,24 +39,14 @@ def write_report(
         raise UsageError(f"{out} cannot be the report: name a file that ends in .html")
     chunks = Chunks()
     room = MAX_PAGE_NODES // len(run_dirs), int(code_mb * 1e6) // len(run_dirs)
-    runs = [
-        {"name": storable(name), **_describe(run_dir, chunks, *room)}
-        for run_dir, name in zip(run_dirs, names or _folder_names(run_dirs), strict=True)
-    ]
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f".{out.name}.{os.getpid()}")
-    try:
-        draft.write_text(_render(runs, chunks.finish()), encoding="utf-8")
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    runs = []
+    for run_dir, name, scores in zip(
+        run_dirs, names or _folder_names(run_dirs), describe_scores(run_dirs), strict=True
+    ):
+        with read_journal(run_dir) as journal:
+            runs.append({"name": storable(name), "scores": scores, **describe_run(journal, chunks, *room)})
+    write_text(out, _render(runs, chunks.finish()))
     return runs
-
-
-def _describe(run_dir: Path, chunks: Chunks, max_nodes: int, max_chars: int) -> dict[str, Any]:
-    with read_journal(run_dir) as journal:
-        run = describe_run(journal, chunks, max_nodes, max_chars)
-    return run | {"scores": search_scores([problem.get("best") for problem in run["problems"]])}
 
 
 def _folder_names(run_dirs: Sequence[Path]) -> list[str]:
@@ -70,7 +60,7 @@ def _folder_names(run_dirs: Sequence[Path]) -> list[str]:
 
 def _render(runs: list[dict[str, Any]], chunks: list[str]) -> str:
     style = _read("static/report.css")
-    script = "\n".join(_read(f"static/{name}.js") for name in _SCRIPTS)
+    script = "\n".join(_read(f"static/{name}.js") for name in _SCRIPTS.split())
     overview = as_json({"runs": runs, "written_at": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"})
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return template.from_string(_read("report.html.jinja")).render(

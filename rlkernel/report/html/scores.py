@@ -1,23 +1,37 @@
-"""fast_p, as a curve and as a table."""
+"""Scores, worked out afresh by the code that writes metrics.json, so that the two agree and neither is stale."""
 
-import statistics
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
-from rlkernel.evaluation.metrics import THRESHOLDS, Estimate, Sample, Samples, fast_p
+from rlkernel.evaluation.metrics import Samples, compare
+from rlkernel.evaluation.outcomes import CHECKS, Outcome
+from rlkernel.evaluation.scores import score_run
 
 MAX_CURVE_STEPS = 400
 
 
-def search_scores(bests: Sequence[float | None]) -> dict[str, Any]:
-    """A search gets one try at a problem: its best kernel."""
-    problems = [[Sample(best is not None, best)] for best in bests]
-    solved = [best for best in bests if best]
-    metrics = {f"fast_{p:g}": Estimate(value=fast_p(problems, p)) for p in THRESHOLDS}
-    metrics["geomean_speedup"] = Estimate(value=statistics.geometric_mean(solved) if solved else None)
-    return {"basis": "each problem's best kernel", "metrics": metrics, "curve": fast_p_curve(problems)}
+def describe_scores(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
+    """Each run after the first is also paired with the first, on the problems that both have."""
+    described: list[dict[str, Any]] = []
+    first: dict[str, Outcome] = {}
+    for run_dir in run_dirs:
+        metrics, outcomes = score_run(run_dir)
+        pairs = [(outcome, first[outcome.problem.hash]) for outcome in outcomes if outcome.problem.hash in first]
+        scores: dict[str, Any] = {"problems": len(outcomes), "shared": len(pairs), "notes": metrics.notes}
+        for check in CHECKS:
+            sides = ([pair[side].samples[check] for pair in pairs] for side in (0, 1))
+            scores[check] = {
+                "groups": {name: getattr(group, check) for name, group in metrics.groups().items()},
+                "curve": fast_p_curve([outcome.samples[check] for outcome in outcomes]),
+                "paired": compare(*sides) if pairs else None,
+            }
+        if not described:
+            first = {outcome.problem.hash: outcome for outcome in outcomes}
+        described.append(scores)
+    return described
 
 
 def fast_p_curve(problems: Sequence[Samples]) -> list[tuple[float, float]]:

@@ -71,7 +71,7 @@ def test_every_dollar_and_second_is_booked_once(small):
 
 
 def test_scores_keep_unsolved_problems_in_the_denominator(small):
-    values = {name: estimate["value"] for name, estimate in small["scores"]["metrics"].items()}
+    values = {name: estimate["value"] for name, estimate in small["scores"]["ours"]["groups"]["all"].items()}
     assert [values[name] for name in ("fast_0", "fast_0.5", "geomean_speedup")] == pytest.approx([2 / 3, 1 / 3, 2])
 
 

@@ -1,5 +1,7 @@
 """The page in a real Chromium, on scripted runs."""
 
+# ruff: noqa: RUF001 (the page has real multiplication signs and dashes)
+
 import math
 import random
 from dataclasses import replace
@@ -116,7 +118,10 @@ def test_runs_side_by_side(open_report, tmp_path):
         script.attempt("a", 3, provider="openai", replayed=True)
     page = open_report([tmp_path / "first", tmp_path / "second"])
     assert texts(page, "#problems tbody tr") == ["relu8.00×3.00×", "slow0.50×not tried", "unsolvednonenot tried"]
-    assert "fast_133%100%" in texts(page, "#scores tr")
+    assert (
+        page.locator("#metrics tr", has=page.get_by_text("fast_1", exact=True)).text_content().startswith("fast_133%")
+    )
+    assert texts(page, "#paired tbody tr")[-1] == "speedup, as a ratio0.38×0 better, 1 worse"
     assert texts(page, "#scores path") == ["first", "second"]
     notices = " ".join(texts(page, ".notice"))
     assert "share only 1 of 3" in notices and "Replayed: 1 of 1" in notices and "do not compare" not in notices

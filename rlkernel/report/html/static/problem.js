@@ -78,7 +78,7 @@ function problemView(run, problem, tree, link) {
       `${count(problem.working)} of ${plural(problem.graded, "attempt")} worked.`,
     ),
     problem.fault ? notice(`This problem cannot be graded: ${problem.fault}`) : problem.note && note(`Stopped: ${problem.note}`),
-    progressPanels(run, problem),
+    run.spent.replies > 0 && progressPanels(run, problem),
     winner && panel("The winning lineage", lineageView(winner, link)),
     panel(
       "The search tree",

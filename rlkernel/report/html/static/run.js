@@ -65,6 +65,7 @@ function omissionsSection(run) {
 function runView(run) {
   const [graded, all] = [gradedCount(run), run.problems.length];
   const working = sum(run.problems.map((problem) => problem.working));
+  const bests = run.problems.map((problem) => problem.best).filter(Boolean);
   const { attempts, texts } = run.left_out;
   return [
     h("h1", run.name),
@@ -74,7 +75,7 @@ function runView(run) {
     h(
       "div.tiles",
       tile("Faster than the baseline", `${count(fasterCount(run))} of ${count(all)}`, `${plural(solvedCount(run), "problem")} with a working kernel`),
-      tile("Best speedup, geometric mean", times(run.scores.metrics.geomean_speedup.value), "over problems with a working kernel"),
+      tile("Best speedup, geometric mean", times(bests.length ? Math.exp(sum(bests.map(Math.log)) / bests.length) : null), "over problems with a working kernel"),
       tile("Attempts", count(graded), graded > 0 && `${percent(working / graded)} worked`),
       tile("Cost", cost(run.spent), [plural(run.spent.replies, "reply", "replies"), run.budget_usd != null && `, budget ${dollars(run.budget_usd)}`]),
     ),

@@ -47,7 +47,7 @@ const KINDS = {
   idea: "An idea",
   improve: "Asked to make its parent faster",
   repair: "Asked to repair its parent",
-  start: "The starting kernel",
+  start: "Given as a file, not written in this run",
   ideas: "A request for ideas that brought none",
 };
 
