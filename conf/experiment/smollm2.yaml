@@ -8,7 +8,7 @@ problems:
   name: generated
   level: 1
   operators: 3
-  limit: 300
+  limit: 350
 policy:
   name: replay
   path: datasets/smollm2-replies.jsonl

@@ -1,0 +1,257 @@
+"""Through loopback model and reward servers. A scripted kernel states its own verdict, so figures are known."""
+
+import csv
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from rlkernel.cli.main import main
+from rlkernel.problems import ProblemsConfig, load_problems
+from rlkernel.problems.structure import fingerprint
+from rlkernel.types import content_hash
+from tests.fake_openai import FakeOpenAI, result_line
+from tests.scripted import ScriptedGrader, fenced, ideas, kernel
+
+PROBLEMS = {"level1/1_a": "relu", "level1/2_b": "tanh", "level2/1_c": "sin", "level2/7_d": "constant"}
+# By model, what it answers for each problem, in turn. None is a reply without code.
+ANSWERS = {
+    "strong": {"relu": [4, 1, "wrong", "wrong"], "tanh": [0.25, "wrong", None, "timeout"], "sin": ["no_kernel"]},
+    "weak": {"relu": [2], "tanh": [None], "sin": ["wrong"]},
+}
+PROMPTS = """
+[shared]
+problem_statement = "Write {backend_display}. {{% raw %}}\\n"
+instruction = "Go."
+few_shot_example_arch = "src/kernelbench/prompts/before.py"
+[backends.cuda]
+backend_display = "CUDA"
+one_shot_new_arch = "src/kernelbench/prompts/after.py"
+[precision.fp32]
+precision_display = "FP32"
+[templates.common]
+example_intro_one_shot = " In {precision_display}: "
+example_entry_template = "{example_label} {input_code} -> {output_code}"
+examples_block = "{examples_intro} {examples_entries}"
+arch_block = "\\n{ref_arch_src}\\n"
+[options.one_shot]
+components = ["problem_statement", "examples_block", "arch_block", "instruction"]
+"""
+
+
+def source(operator, name="x"):
+    return f"class Model:\n    def forward(self, {name}):\n        return {name}.{operator}()\n"
+
+
+class Grader(ScriptedGrader):
+    """KernelBench's check also takes plain PyTorch, and its clock finds every kernel three times as fast."""
+
+    async def grade(self, problem, kernel, rules, *, fresh=False):
+        verdict = await super().grade(problem, kernel, rules, fresh=fresh)
+        official = {"official_correct": verdict.status in ("ok", "no_kernel")}
+        if rules.official_timing and official["official_correct"]:
+            official |= {"official_kernel_ms": 1.0, "official_baseline_ms": 3.0}
+        return verdict.model_copy(update=official)
+
+
+class Bench:
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys, self.asked, self.grader = folder, capsys, Counter(), Grader()
+        self.problems = ["problems=kernelbench", f"problems.path={folder / 'clone'}", "problems.level=1-2"]
+        self.write({f"clone/KernelBench/{name}.py": source(operator) for name, operator in PROBLEMS.items()})
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+
+    def reply(self, request):
+        prompt = request["messages"][-1]["content"]
+        if "numbered list" in prompt:
+            return ideas(len(self.model.calls))
+        key = request["model"], re.search(r"x\.(\w+)\(\)\n", prompt)[1]
+        answers = ANSWERS[key[0]].get(key[1], ["wrong"])
+        answer = answers[self.asked[key] % len(answers)]
+        self.asked[key] += 1
+        return "I cannot." if answer is None else fenced(answer, self.asked[key])
+
+    def policy(self, model="strong"):
+        return [*self.problems, "policy=openai", f"policy.base_url={self.model.url}", f"policy.model={model}"]
+
+    def run(self, *keys, name="run", command="evaluate", code=0, graded=True):
+        returned = main([command, f"run_dir={self.folder / name}", *keys, *[f"grader.url={self.url}"] * graded])
+        self.out, error = self.capsys.readouterr()
+        assert returned == code, error
+        path = self.folder / name / "metrics.json"
+        return error if code else json.loads(path.read_text()) if path.exists() else None
+
+    def table(self, name):
+        with (self.folder / name).open(newline="") as file:
+            return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    bench = Bench(tmp_path, capsys)
+    with FakeOpenAI(bench.reply, strict=False) as bench.model, bench.grader.served() as bench.url:
+        yield bench
+
+
+def values(group, *names, check="ours"):
+    return pytest.approx([group[check][name]["value"] for name in names])
+
+
+def test_one_shot_metrics_keep_every_failure_in_the_denominator(bench):
+    metrics = bench.run(*bench.policy(), "samples=4")
+    # Correct: 2 of 4, 1 of 4, none, and a problem that cannot be graded. The two speedups are 2 and 1/4.
+    expected = [3 / 16, 1 / 16, (5 / 6 + 3 / 6) / 4, 2 / 4, 0.5**0.5]
+    assert values(metrics["overall"], "correct", "fast_1", "pass@2", "pass@4", "geomean_speedup") == expected
+    assert values(metrics["overall"], "correct", "fast_1", check="official") == [7 / 16, 1 / 16]
+    assert values(metrics["levels"]["1"], "correct") == [3 / 8]
+    assert values(metrics["levels"]["2"], "correct") == [0]
+    assert metrics["complete"] and list(metrics["bad_problems"]) == ["L2/7_d"]
+    assert re.search(r"correct +18\.8% \(.*\) +43\.8% \(", bench.out)
+
+    row = next(row for row in bench.table("run/metrics.csv") if row["metric"] == "pass@2")
+    assert {key: float(row[key]) for key in ("value", "low", "high")} == metrics["overall"]["ours"]["pass@2"]
+    assert [row["best_speedup"] for row in bench.table("run/problems.csv")] == ["4.0", "0.25", "", ""]
+    assert bench.run(*bench.policy(), "samples=4") == bench.run(graded=False) == metrics
+    assert len(bench.model.calls) == 12
+
+
+@pytest.mark.parametrize("command", ["evaluate", "collect"])
+def test_a_search_is_one_sample_with_its_best_kernel(bench, command):
+    keys = [*bench.policy(), "search.rounds=2", "search.ideas=1", "search.variants=2"]
+    bench.run(*keys, command=command)
+    for metrics in bench.run(graded=False), bench.run(*keys):
+        assert values(metrics["overall"], "correct", "fast_2", "geomean_speedup") == [2 / 4, 1 / 4, 1]
+        assert "pass@2" not in metrics["overall"]["ours"]
+
+
+def test_two_policies_are_compared_problem_by_problem(bench):
+    bench.run(*bench.policy("weak"), "problems.ids=[L1/1,L1/2,L2/1]", name="weak")
+    metrics = bench.run(*bench.policy(), f"compare={bench.folder / 'weak'}")
+    correct, speed = (metrics["comparison"]["ours"][name] for name in ("correct", "geomean_speedup"))
+    assert [correct[key] for key in ("first", "second", "better", "worse")] == pytest.approx([2 / 3, 1 / 3, 1, 0])
+    assert speed["value"] == pytest.approx(2)
+    assert "left out of the comparison: 1." in bench.out
+    assert float(bench.table("run/comparison.csv")[0]["value"]) == pytest.approx(1 / 3)
+
+
+def test_one_models_kernels_are_never_scored_as_anothers(bench):
+    bench.run(*bench.policy("weak"))
+    assert "policy.model=weak" in bench.run(*bench.policy("strong"), code=2)
+
+
+def test_there_are_no_metrics_while_replies_are_pending(bench):
+    keys = [*bench.problems, "policy=batch", "policy.model=any"]
+    assert bench.run(*keys) is None
+    (requests,) = (bench.folder / "run/batch").rglob("*.jsonl")
+    body = {"choices": [{"message": {"content": fenced(2)}}]}
+    lines = [result_line(json.loads(line)["custom_id"], body) for line in requests.read_text().splitlines()]
+    (bench.folder / "run/batch/results.jsonl").write_text("".join(lines))
+    assert values(bench.run(*keys)["overall"], "fast_1") == [3 / 4]
+
+
+def test_a_spent_budget_leaves_failures_and_says_so(bench):
+    metrics = bench.run(*bench.policy(), *bench.model.price_overrides, "budget.usd=0")
+    assert not metrics["complete"] and values(metrics["overall"], "correct") == [0]
+    assert "not finished" in bench.out
+
+
+def test_overlap_with_what_a_checkpoint_was_trained_on(bench):
+    trained = [source("relu"), source("tanh", "renamed"), source("cos")]
+    problems = [{"id": "any", "hash": content_hash(text), "fingerprint": fingerprint(text)} for text in trained]
+    bench.write({"tuned/training_record.json": json.dumps({"base_model": "b", "method": "sft", "problems": problems})})
+    metrics = bench.run(*bench.policy(), f"checkpoint={bench.folder / 'tuned'}")
+    assert metrics["overlap"] == {"training_problems": 3, "same": ["L1/1_a"], "look_alikes": ["L1/2_b"]}
+    assert metrics["unseen"]["problems"] == 2 and values(metrics["unseen"], "correct") == [0]
+    assert bench.run(graded=False) == metrics
+
+
+def test_written_kernels_are_graded_again_only_where_they_changed(bench):
+    keys = [*bench.problems, f"kernels={bench.folder / 'k'}"]
+    bench.write({"k/1_A.PY": kernel(2), "k/L1/2_b/first.py": kernel("wrong"), "k/L1/2_b/second.py": kernel(8)})
+    assert values(bench.run(*keys)["overall"], "correct", "geomean_speedup") == [1.5 / 4, 4]
+    bench.write({"k/1_A.PY": kernel("wrong", "edited")})
+    assert values(bench.run(*keys)["overall"], "correct") == [0.5 / 4]
+    bench.write({"k/1_A.PY": "\ufeff" + kernel(2).replace("\n", "\r\n")})
+    assert values(bench.run(*keys)["overall"], "correct") == [1.5 / 4]
+    assert bench.grader.counts["graded"] == 4
+
+
+def test_a_kernelbench_run_folder_names_its_levels_and_a_gap_is_a_failure(bench):
+    files = {"1_problem_1_sample_0": 2, "1_problem_1_sample_1": 2, "2_problem_1_sample_1": 2}
+    bench.write({f"k/level_{name}_kernel.py": kernel(speedup) for name, speedup in files.items()})
+    metrics = bench.run(*bench.problems[:2], f"kernels={bench.folder / 'k'}")
+    assert values(metrics["overall"], "pass@1", "pass@2") == [1.5 / 4, 2 / 4]
+
+
+def test_the_kernelbench_protocol(bench):
+    prompts = {"prompts.toml": PROMPTS, "before.py": "{{ a }}", "after.py": '"é\\n"'}
+    bench.write({f"clone/src/kernelbench/prompts/{name}": text for name, text in prompts.items()})
+    metrics = bench.run(*bench.policy("weak"), "protocol=kernelbench")
+
+    requests = [call.request for call in bench.model.calls]
+    prompt = 'Write CUDA. {% raw %}\n\nIn FP32: Example: {{ a }} -> "é\\n"\n\n' + source("relu") + "\n\nGo."
+    assert [{"role": "user", "content": prompt}] in [request["messages"] for request in requests]
+    assert [request["temperature"] for request in requests] == [0] * 4
+    assert values(metrics["overall"], "geomean_speedup") == [2]
+    assert values(metrics["overall"], "geomean_speedup", check="official") == [3]
+
+    folder = bench.folder / "run/kernelbench"
+    names = [f"level_{level}_problem_{number}_sample_0_kernel.py" for level, number in [(1, 1), (2, 1), (2, 7)]]
+    assert sorted(path.name for path in folder.glob("*.py")) == names  # with the problem that our grader refuses
+    again = bench.run(*bench.problems, f"kernels={folder}", "protocol=kernelbench", name="again")
+    assert again["overall"] == metrics["overall"]
+    assert bench.run(*bench.policy("weak"), "protocol=kernelbench") == metrics and len(bench.model.calls) == 4
+
+
+def test_the_protocol_says_when_the_prompt_is_not_the_official_one(bench):
+    metrics = bench.run(*bench.policy(), "protocol=kernelbench", "policy.temperature=null")
+    assert metrics["settings"]["prompt"] == "rlkernel" and "The prompt was ours" in bench.out
+    assert not any("temperature" in call.request for call in bench.model.calls)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        (["samples=0"], "samples=0"),
+        (["samples=2", "search=refine"], "one-shot"),
+        (["protocol=kernelbench", "search.rounds=3"], "no search keys"),
+        (["protocol=kernelbench", "kernelbench=/nowhere"], "not a clone"),
+        (["kernels=/nowhere"], "no file or folder"),
+        (["kernels={}/clone/KernelBench/level1", "problems.ids=L2/1"], "no file in"),
+        (["kernels={}", "policy=replay"], "takes no policy"),
+        (["compare=/nowhere"], "is not a run"),
+        (["checkpoint={}"], "has no training_record.json"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(bench, keys, words):
+    error = bench.run(*bench.problems, *(key.format(bench.folder) for key in keys), code=2)
+    assert words in error and error.count("\n") == 1
+    assert not (bench.folder / "run").exists()
+
+
+def test_a_name_is_not_a_formula_in_a_spreadsheet(bench):
+    bench.write({"own/=1+1.py": source("relu"), "k.py": kernel(2)})
+    bench.run("problems=folder", f"problems.path={bench.folder / 'own'}", f"kernels={bench.folder / 'k.py'}")
+    assert bench.table("run/problems.csv")[0]["problem_id"] == "'=1+1"
+
+
+def test_real_kernels_on_held_out_problems(tmp_path, cache_dir):
+    from scripts.script_replies import reply_to
+
+    problems = load_problems(ProblemsConfig(name="generated", split="test", level=1, operators=2, limit=3), "cpp")
+    honest = reply_to(problems[0].source).removeprefix("```python").removesuffix("```")
+    for problem, code in zip(problems, [honest, f"{problems[1].source}\nModelNew = Model\n"], strict=False):
+        (tmp_path / f"{problem.id.partition('/')[2]}.py").write_text(code)
+    keys = ["problems=generated", "problems.level=1", "problems.operators=2", "problems.limit=3", "backend=cpp"]
+    keys += [f"kernels={tmp_path}", f"run_dir={tmp_path / 'run'}", f"grader.cache_dir={cache_dir}"]
+    assert main(["evaluate", *keys, "protocol=kernelbench"]) == 0
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert metrics["statuses"] == {"ok": 1, "no_kernel": 1}
+    assert values(metrics["overall"], "correct") == [1 / 3]
+    assert values(metrics["overall"], "correct", check="official") == [2 / 3]
+    assert metrics["overall"]["official"]["geomean_speedup"]["low"] > 0
