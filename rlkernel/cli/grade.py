@@ -8,9 +8,9 @@ import time
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from rlkernel.errors import UsageError
 from rlkernel.grading.config import GraderConfig
@@ -19,9 +19,8 @@ from rlkernel.grading.pairs import Pair, listed_pairs, matched_pairs
 from rlkernel.grading.requests import to_json
 from rlkernel.grading.results import ResultsFile, Summary, grade_pairs, summarise, unfinished
 from rlkernel.problems import read_source
+from rlkernel.search.config import UserPath
 from rlkernel.types import Backend, Record, Rules, Verdict
-
-UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
 
 
 class Config(Record):

@@ -1,12 +1,12 @@
 """Tries a policy's endpoints and keys, without buying a token."""
 
-import shutil
 from collections.abc import AsyncIterator
 
 from rlkernel.errors import UsageError
 from rlkernel.grading.doctor import Check
 from rlkernel.policy.config import PolicyConfig
 from rlkernel.policy.service import Service
+from rlkernel.policy.vllm_server import find_program
 
 _TIMEOUT_S = 15
 
@@ -15,9 +15,9 @@ async def examine_policy(config: PolicyConfig) -> AsyncIterator[Check]:
     if config.name == "openai" or config.submit:
         yield await _endpoint(config)
     elif config.name == "vllm":
-        if program := shutil.which(config.command):
-            yield Check("policy", "ok", f"vLLM is at {program}")
-        else:
+        try:
+            yield Check("policy", "ok", f"vLLM is at {find_program(config.command)}")
+        except UsageError:
             remedy = "pip install 'rlkernel[vllm]', or name the program in policy.command="
             yield Check("policy", "failed", f"there is no program {config.command}", remedy)
     for member in filter(None, [config.ideas, *config.mix.values()]):

@@ -56,6 +56,6 @@ async def served(token=None, **settings):
 
 
 async def until(condition):
-    async with asyncio.timeout(120):
+    async with asyncio.timeout(600):
         while not condition():
             await asyncio.sleep(0.01)

@@ -41,9 +41,11 @@ def cluster():
         # That process asks cloud metadata services where it is, even with the dashboard and usage reports off.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         patch.setattr("ray._private.node.Node._webui_url", None, raising=False)
-        nodes = Cluster(shutdown_at_exit=False)
+        nodes = Cluster()
         try:
-            nodes.add_node(num_cpus=0, include_dashboard=False, _system_config={"worker_niceness": 0})
+            nodes.add_node(
+                num_cpus=0, no_monitor=True, include_log_monitor=False, _system_config={"worker_niceness": 0}
+            )
             yield nodes
         finally:
             nodes.shutdown()
