@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,13 +51,21 @@ def trl_arguments(config: TrainConfig, method: Method) -> Any:
 
 def build_trainer(method: Method, config: TrainConfig, reward: KernelReward | None, **parts: Any) -> Any:
     """`parts` are the arguments that all of TRL's trainers share."""
-    if method == "grpo":
-        parts["reward_funcs"] = reward
+    if reward:
+        parts["reward_funcs"] = _giving_way(reward)
         parts["processing_class"].padding_side = "left"
     elif method != "sft" and config.tuning == "full":
         # TRL would load the reference again by name, and so lose an adapter that was merged in.
         parts["ref_model"] = copy.deepcopy(parts["model"]).requires_grad_(False)
     return getattr(trl, f"{_NAMES[method]}Trainer")(**parts)
+
+
+def _giving_way(reward: KernelReward) -> Callable[..., list[float | None]]:
+    def kernel_reward(**batch: Any) -> list[float | None]:
+        torch.cuda.empty_cache()  # a grader on the same card would blame a kernel for the memory that sampling left
+        return reward(**batch)
+
+    return kernel_reward
 
 
 def _for_method(config: TrainConfig, method: Method) -> dict[str, Any]:

@@ -53,7 +53,8 @@ class ExportConfig(Record):
     backend: Several[Backend] = Field([], description="only these back ends")
     precision: Several[Precision] = Field([], description="only these tracks")
     hardware: Several[str] = Field([], description="only cards whose name holds one of these, such as H100")
-    held_out: ProblemsConfig | None = Field(None, description="an evaluation set, whose look-alikes are left out")
+    exclude: Several[str] = Field([], description="look-alikes of these: kernelbench, a run, a folder or a data set")
+    held_out: ProblemsConfig | None = Field(None, description="the same, for a set that the keys of problems.* name")
 
     verify: bool = Field(True, description="kernels: false skips the build with the stock headers")
     grader: GraderConfig = GraderConfig()

@@ -23,7 +23,7 @@ from rlkernel.errors import UsageError
 from rlkernel.policy.checkpoint import find_checkpoint
 
 _DRAFT_PREFIX = ".draft-"
-_NOT_SETTINGS = {"run_dir", "out", "view", "tokenizer", "grader", "held_out"}
+_NOT_SETTINGS = {"run_dir", "out", "view", "tokenizer", "grader", "exclude", "held_out"}
 
 
 class NothingToExport(UsageError):
@@ -75,13 +75,14 @@ class _Export:
             reasons = ", ".join(f"{reason} ({count:,})" for reason, count in left_out.items())
             why = f"left out: {reasons}" if reasons else f"nothing in the run fits it: {self._view.about}"
             raise NothingToExport(f"view={config.view} has no rows; {why}")
+        unlike = [Path(name).name for name in config.exclude] + ([config.held_out.name] if config.held_out else [])
         manifest = Manifest(
             view=config.view,
             rows=len(self._tokens),
             problems=len(self._problems),
             tokens=Lengths.of(self._tokens, config.tokenizer and find_checkpoint(config.tokenizer, None).name),
             settings=config.model_dump(exclude_defaults=True, exclude=_NOT_SETTINGS)
-            | ({"held_out": config.held_out.name} if config.held_out else {}),
+            | ({"exclude": unlike} if unlike else {}),
             left_out=left_out,
             template_strips_reasoning=bool(self._chat and self._chat.rescued),
             provenance=self._provenance,

@@ -11,6 +11,7 @@ from rlkernel.data.records import Call
 from rlkernel.data.rows import Row, problem_rows
 from rlkernel.data.views.config import ExportConfig
 from rlkernel.problems import load_problems
+from rlkernel.problems.look_alikes import structures_of
 from rlkernel.problems.structure import fingerprint
 from rlkernel.search.prompts import Target, one_shot_messages
 from rlkernel.search.rewards import earned_speedup
@@ -90,7 +91,7 @@ class Pool:
 def read_pools(journals: Sequence[Journal], config: ExportConfig, left_out: Counter[str]) -> Iterator[Pool]:
     """Counts in `left_out`, by reason, what it passes over."""
     held_out = load_problems(config.held_out, journals[0].info().rules.backend) if config.held_out else []
-    look_alikes = {fingerprint(problem.source) for problem in held_out}
+    look_alikes = {fingerprint(problem.source) for problem in held_out} | structures_of(config.exclude)
     runs_of: defaultdict[str, list[Journal]] = defaultdict(list)
     for journal in journals:
         for problem_hash in journal.problem_ids():

@@ -207,8 +207,9 @@ async def test_look_alikes_of_an_evaluation_set_are_left_out(tmp_path_factory, g
     (tmp_path / "other.py").write_text(collected.PROBLEM.source.replace("x * 2 + 1", "x.relu()"))
     assert len(view(run, "grpo", held_out=held_out)) == 1
     (tmp_path / "other.py").write_text(collected.PROBLEM.source.replace("x", "z").replace("256", "7"))
-    with pytest.raises(NothingToExport, match="held-out"):
-        view(run, "grpo", held_out=held_out)
+    for naming in ({"held_out": held_out}, {"exclude": str(tmp_path / "other.py")}):
+        with pytest.raises(NothingToExport, match="held-out"):
+            view(run, "grpo", **naming)
 
 
 class StockGrader(ScriptedGrader):
