@@ -16,6 +16,7 @@ _NO_HEADER = re.compile(r"\S+: No such file or directory")
 _TENSOR_FOR_POINTER = re.compile(
     r"(?:no suitable conversion function from|cannot convert) '(?:const )?at::slim::Tensor' to '(?:const )?\w+ ?\*"
 )
+_NOT_LOOKED_UP = re.compile(r"#[ \t]*include.*|(?:\.|->|\b::)\w+")  # among the global names
 _MIRRORED = "AT_DISPATCH takes"  # a static_assert in the slim headers, for what PyTorch refuses too
 _ABOUT_LIBRARY = re.compile(rf"{_NAMESPACE}(?:::|')|slim|incomplete")
 _API_WORD = re.compile(rf"{_NAMESPACE}(?:\s*::\s*\w+)*\s*::\s*(\w+)|(?:\.|->)\s*(\w+)\s*[(<]")
@@ -41,15 +42,17 @@ def is_kernels_own(error: Diagnostic, codes: Mapping[str, str], stock: Vocabular
         return (found[1] or found[2]) not in stock.words
     lines = codes[error.file].split("\n")
     read = "\n".join([*(code for name, code in codes.items() if name != error.file), *lines[: error.line]])
+    read += f"\n{error.expanded}"
     # Something that only the stock headers declare could have thrown the compiler off.
-    if (words_in(read) & stock.unqualified) - slim.unqualified:
+    if (words_in(_NOT_LOOKED_UP.sub(" ", read)) & stock.unqualified) - slim.unqualified:
         return False
     if found := _UNDECLARED.match(message):
         name = found[1] or found[2]
         # A call is also looked up in its arguments' namespaces.
         further = re.search(rf"\b{name}\s*[(<]|::\s*{name}\b|\bnamespace\s+{_NAMESPACE}", read)
         return name not in (stock.words if further else stock.unqualified)
-    used = {qualified or member for qualified, member in _API_WORD.findall(_statement(lines, error.line))}
+    statement = f"{_statement(lines, error.line)}\n{error.expanded}"
+    used = {qualified or member for qualified, member in _API_WORD.findall(statement)}
     about_library = _ABOUT_LIBRARY.search(text) and not _TENSOR_FOR_POINTER.match(message)
     return not about_library and used & stock.words <= _EXACT
 

@@ -8,15 +8,17 @@ _MOST_ERRORS = 4
 _MOST_SPILLS = 3
 _MESSAGE_CHARS = 280
 _LINE_CHARS = 160
-_SCANNED_CHARS = 2000  # of one line
+_SCANNED_CHARS = 2000  # of a line that is no quotation
 _PLAIN_QUOTES = {0x2018: "'", 0x2019: "'"}
 
-_PLACE = re.compile(r"([^\s:()]+)(?::(\d+)(?::\d+)?[:,]|\((\d+)\))")
+_PLACE = re.compile(r"(?<![^\s:()])([^\s:()]+)(?::(\d+)(?::\d+)?[:,]|\((\d+)\))")
 _ERROR = re.compile(r"(?:^|[:;] |^\w+ )(?:fatal |catastrophic )?(?:[eE]rror|fatal)(?: #[\w-]+)? *: +(.*)")
 _LINKER = re.compile(r"\S*\bld(?:\.\w+)?: (?!warning)(?!.*: in function)(.*)|.*\): (multiple definition of [^;]*)")
 _WARNING = re.compile(r": (?:warning|remark)\b|^ptxas (?:info|warning)")
-_CONTEXT = re.compile(r"In file included from |\s+from \S+:\d|\S+: (?:In|At) |\S+:\d+:\d+: {3}")
-_SUMMARY = re.compile(r"ld returned \d|assembly aborted")
+_CONTEXT = re.compile(r"\S+: In (?:instantiation|substitution) |\S+:\d+:\d+: {3}")
+_NOISE = re.compile(
+    r" *\d* \||In file included from |\s+from \S+:\d|\S+: (?:In|At) |.*(?:ld returned \d|assembly aborted)"
+)
 _SPILL = re.compile(r"Function properties for (\S+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads")
 
 
@@ -29,17 +31,19 @@ class Diagnostic:
     in_own_file: bool  # the error itself lies in one of the kernel's files
     file: str | None = None  # the nearest place in one of the kernel's files
     line: int = 0
+    expanded: str = ""  # the line as nvcc quoted it, with its macros expanded
 
 
 def parse_errors(output: str, files: Mapping[str, str]) -> list[Diagnostic]:
     errors: list[Diagnostic] = []
     context: list[str] = []  # g++ says how it got to an error before the error
     current: Diagnostic | None = None
-    for line in (line[:_SCANNED_CHARS].translate(_PLAIN_QUOTES) for line in output.splitlines()):
-        if re.match(r" *\d* \|", line) or _SUMMARY.search(line):
-            continue
+    for whole in output.translate(_PLAIN_QUOTES).splitlines():
+        line = whole if whole.startswith(" ") else whole[:_SCANNED_CHARS]
         if _CONTEXT.match(line):
             context.append(line)
+        elif _NOISE.match(line):
+            continue
         elif not line.startswith(" ") and _WARNING.search(line):
             context, current = [], None
         elif not line.startswith(" ") and (found := _LINKER.match(line) or _ERROR.search(line)):
@@ -48,10 +52,15 @@ def parse_errors(output: str, files: Mapping[str, str]) -> list[Diagnostic]:
             current = Diagnostic(found[found.lastindex or 0], "\n".join([line, *context]), own)
             errors.append(current)
             context = []
+        elif current and line.strip() == "^" and "\n" in current.text:
+            current.text, _, quoted = current.text.rpartition("\n")
+            current.expanded += quoted
         elif current:
             current.text += f"\n{line}"
     for error in errors:
-        places = ((file.removeprefix("./"), int(a or b)) for file, a, b in _PLACE.findall(error.text))
+        places = (
+            (file.removeprefix("./"), int(a or b)) for file, a, b in _PLACE.findall(error.text[: 10 * _SCANNED_CHARS])
+        )
         error.file, error.line = next((place for place in places if place[0] in files), (None, 0))
     return errors
 

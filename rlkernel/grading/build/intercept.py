@@ -99,9 +99,20 @@ def load_extension(spec: BuildSpec, path: Path, fast: bool) -> Any:
         torch.ops.load_library(str(path))
         return str(path)
     loader = importlib.machinery.ExtensionFileLoader(spec.module_name, str(path))
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
+    found = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
+    try:
+        module = importlib.util.module_from_spec(found)
+    except ImportError as error:
+        message = re.sub(r"\b_Z\w+", _demangled, str(error).removeprefix(f"{path}: "))
+        raise ImportError(message.replace("slim::", "")) from None
     loader.exec_module(module)
     return module
+
+
+def _demangled(symbol: re.Match[str]) -> str:
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    return str((demangle(symbol[0].encode(), None, None, None) or symbol[0].encode()).decode())
 
 
 def _joined(headers: list[str], sources: str | list[str]) -> str:

@@ -156,7 +156,7 @@ class Job:
             text = describe(errors, finished.output, self.recipe.spec.files)
         build = Build(None, text, finished.timed_out, fast, self.recipe.notes)
         limited = _hit_limit(finished)
-        suspect = not limited and not any(error.in_own_file for error in errors)
+        suspect = not limited and not any(error.file for error in errors)
         return Outcome(build, not limited and not (suspect and _MISHAP.search(finished.output)), suspect)
 
 

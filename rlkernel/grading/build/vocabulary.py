@@ -43,4 +43,6 @@ def read_vocabulary(preprocessed: str) -> Vocabulary | None:
     while changes:  # parameters go, and the name of a pointer to a function stays
         declarations, changes = _PARENTHESES.subn(r" \1 ", declarations)
     imported = re.findall(r"\busing\s[\w:\s]*::(\w+)\s*;", declarations)
-    return Vocabulary(words_in(preprocessed), words_in(re.sub(r"::\w+", " ", declarations)).union(macros, imported))
+    parameters = re.findall(r"\btemplate\s*<\s*(?:typename|class)\s+(\w+)", ";".join(visible))
+    declared = words_in(re.sub(r"::\w+|\bpublic\b", " ", declarations)).difference(parameters)
+    return Vocabulary(words_in(preprocessed), declared.union(macros, imported))

@@ -10,9 +10,12 @@ HOPPER = r"""
 __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
 __global__ void hoard(float* x, int n) {
   float kept[64];
+#pragma unroll
   for (int i = 0; i < 64; ++i) kept[i] = x[i];
   for (int step = 0; step < n; ++step)
+#pragma unroll
     for (int i = 0; i < 64; ++i) kept[i] = kept[i] * kept[(i + 7) % 64] + x[step];
+#pragma unroll
   for (int i = 0; i < 64; ++i) x[i] = kept[i];
 }
 void* encoder() { return reinterpret_cast<void*>(&cuTensorMapEncodeTiled); }
@@ -36,7 +39,10 @@ def test_checks_and_guards_need_no_gpu(api):
 
 
 async def test_hopper_instructions_the_driver_and_spills(specify, builder):
-    flags = {"extra_cuda_cflags": ["-gencode", "arch=compute_90a,code=sm_90a", "-maxrregcount=32"], "extra_ldflags": ["-lcuda"]}
+    flags = {
+        "extra_cuda_cflags": ["-gencode", "arch=compute_90a,code=sm_90a", "-maxrregcount=32"],
+        "extra_ldflags": ["-lcuda"],
+    }
     build = await builder.build(specify("", HOPPER, **flags), "sm_90")
     assert build.fast
     assert b"libcuda.so.1" in build.library
