@@ -37,7 +37,7 @@ def browser_cpu_s() -> float:
 
 
 def time_browser(report: Path) -> dict:
-    """In a new browser that has finished starting. Open means that the overview and the first problem's tree are painted."""
+    """In a new browser, once it has started. Open means that the overview and the first tree are painted."""
     with open_browser() as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.goto("data:text/html,<main aria-busy=false>Ready")
@@ -51,8 +51,8 @@ def time_browser(report: Path) -> dict:
         page.wait_for_selector("dialog[open]")
         settle(page)
         clicked = time.perf_counter()
-        left_out = page.locator("#left-out li").all_text_contents()
-        return {"open_s": opened - started, "open_cpu_s": cpu_s, "attempt_s": clicked - opened, "left_out": left_out}
+        seconds = {"open_s": opened - started, "open_cpu_s": cpu_s, "attempt_s": clicked - opened}
+        return seconds | {"left_out": page.locator("#left-out li").all_text_contents()}
 
 
 def main() -> int:

@@ -40,7 +40,7 @@ def describe_run(journal: Journal, chunks: Chunks, max_nodes: int, max_chars: in
         "unfinished": journal.has_round_in_progress(),
         "problems": [problems[problem.hash] for problem in summary.problems],
         "outcomes": dict(tally.outcomes),
-        "outcomes_by_round": sorted(tally.by_round.items()),
+        "outcomes_by_round": tally.outcomes_by_round(),
         "causes": tally.causes(),
         "techniques": tally.techniques(),
         "unit": unit,

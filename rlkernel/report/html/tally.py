@@ -9,8 +9,9 @@ from typing import Any
 from rlkernel.report.html.nodes import Node
 
 CAUSES_SHOWN = 3
+MAX_BARS = 50
 _CAUSE_CHARS = 200
-_PARTICULARS = re.compile(r"\"[^\"]*\"|'[^']*'|`[^`]*`|\u2018[^\u2019]*\u2019|\d[\d.,]*(?:e[+-]?\d+)?")
+_PARTICULARS = re.compile(r"\"[^\"]*\"|'[^']*'|`[^`]*`|\u2018[^\u2019]*\u2019|\[[^\]]*\]|-?\d[\d.,]*(?:e[+-]?\d+)?")
 
 
 def clipped(text: str, limit: int) -> str:
@@ -28,7 +29,7 @@ class _Technique:
 class Tally:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
-        self.by_round: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._by_round: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self._techniques: defaultdict[str, _Technique] = defaultdict(_Technique)
         self._causes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._examples: dict[tuple[str, str], tuple[str, str]] = {}
@@ -39,7 +40,7 @@ class Tally:
         self.outcomes[node.outcome] += 1
         if verdict is None or attempt.excluded:
             return
-        self.by_round[attempt.round][node.outcome] += 1
+        self._by_round[attempt.round][node.outcome] += 1
         if node.outcome not in ("ok", "wrapper"):
             self._add_cause(node, verdict.feedback)
         if attempt.idea and verdict.status.is_kernels_doing:
@@ -50,6 +51,15 @@ class Tally:
                 technique.winning += winning
                 if (verdict.speedup_low or node.speedup) > node.to_beat:  # a win within the noise is a tie
                     technique.gains.append(node.speedup / node.to_beat)
+
+    def outcomes_by_round(self) -> dict[str, Any]:
+        """A long search has a bar for every `span` rounds."""
+        first, last = min(self._by_round, default=0), max(self._by_round, default=0)
+        span = (last - first) // MAX_BARS + 1
+        bars: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        for number, counts in self._by_round.items():
+            bars[number - (number - first) % span] += counts
+        return {"span": span, "bars": sorted(bars.items())}
 
     def techniques(self) -> list[dict[str, Any]]:
         """Those that paid most often first."""
@@ -74,11 +84,11 @@ class Tally:
         }
 
     def _add_cause(self, node: Node, feedback: str) -> None:
-        """Messages count as one if they differ only in numbers and quoted names."""
+        """Messages count as one if their first sentences differ only in numbers, lists and quoted names."""
         lines = feedback[: 10 * _CAUSE_CHARS].strip().splitlines()
         # A line that ends in a colon only introduces the cause.
         if line := next((line for line in lines if line.strip() and not line.rstrip().endswith(":")), ""):
-            key = _PARTICULARS.sub("#", line[:_CAUSE_CHARS])
+            key = _PARTICULARS.sub("#", line.partition(". ")[0][:_CAUSE_CHARS])
             self._causes[node.outcome][key] += 1
             if (node.outcome, key) not in self._examples:
                 self._examples[node.outcome, key] = clipped(line, _CAUSE_CHARS), node.attempt.id

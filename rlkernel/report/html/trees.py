@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, takewhile, zip_longest
 from typing import Any
 
 from rlkernel.data.journal import Journal
 from rlkernel.report.html.ledger import Ledger
-from rlkernel.report.html.nodes import Node, Nodes, fastest_first, lineage, winner
+from rlkernel.report.html.nodes import Node, Nodes, fastest_first, winner
 
 MAX_TREE_NODES = 1_500
 MAX_PAGE_NODES = 50_000
@@ -32,7 +32,7 @@ class Tree:
 
 
 def build_tree(journal: Journal, problem_hash: str, nodes: Nodes, ledger: Ledger, room: Room) -> Tree:
-    """Takes its share out of `room`. The winning lineage is drawn even where it is longer than that."""
+    """Takes its share out of `room`. The winning lineage may exceed that, up to the limit of a tree."""
     chosen = _choose(nodes, min(MAX_TREE_NODES, room.nodes // room.problems))
     left = share = room.chars // room.problems
     with_text = set()
@@ -59,13 +59,10 @@ def build_tree(journal: Journal, problem_hash: str, nodes: Nodes, ledger: Ledger
 
 
 def _choose(nodes: Nodes, limit: int) -> Nodes:
-    """The most wanted first. Whatever is chosen brings its ancestors."""
-    chosen = {node.attempt.id: node for node in reversed(lineage(nodes, winner(nodes)))}
-    for wanted in _by_interest(nodes):
-        if len(chosen) >= limit:
-            break
-        node: Node | None = wanted
-        while node and node.attempt.id not in chosen:
+    """The most wanted first. Whatever is chosen brings its ancestors, until the tree is full."""
+    chosen: Nodes = {}
+    for node in chain([winner(nodes)], takewhile(lambda _: len(chosen) < limit, _by_interest(nodes))):
+        while node and node.attempt.id not in chosen and len(chosen) < MAX_TREE_NODES:
             chosen[node.attempt.id] = node
             node = nodes.get(node.attempt.parent_id or "")
     return chosen

@@ -13,7 +13,7 @@ from rlkernel.cli.main import main
 from rlkernel.data.journal import read_journal
 from rlkernel.data.summary import summarize
 from rlkernel.evaluation.metrics import Sample, fast_p
-from rlkernel.report.html import scores, trees
+from rlkernel.report.html import page, scores, trees
 from rlkernel.report.html.nodes import read_nodes
 from rlkernel.report.html.page import write_report
 from rlkernel.types import Attempt, Problem, Status
@@ -113,7 +113,7 @@ def test_a_cut_tree_keeps_its_winner_and_parents_and_changes_no_figure(tmp_path,
     write_search(tmp_path, problems=2, rounds=6)
     whole = report(tmp_path)
     assert whole["left_out"] == {"attempts": 0, "texts": 0, "sources": 0}
-    monkeypatch.setattr(trees, "MAX_TREE_NODES", 30)
+    monkeypatch.setattr(page, "MAX_PAGE_NODES", 60)
     cut = report(tmp_path, code_mb=0.04)
     drawn = [attempt for problem in cut["problems"] for attempt in problem["drawn"].values()]
     assert 60 <= len(drawn) < 72
@@ -129,6 +129,16 @@ def test_a_cut_tree_keeps_its_winner_and_parents_and_changes_no_figure(tmp_path,
         summary = summarize(journal)
     assert [problem["best_id"] for problem in cut["problems"]] == [problem.best.id for problem in summary.problems]
     assert cut["spent"]["usd"] == pytest.approx(summary.cost_usd)
+
+
+def test_a_long_search_keeps_the_end_of_its_lineage_and_shares_bars(tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "MAX_TREE_NODES", 10)
+    with scripted_run(tmp_path) as script:
+        for number in range(1, 121):
+            script.attempt(f"k{number}", number, f"k{number - 1}" if number > 1 else None)
+    run = report(tmp_path)
+    assert list(run["problems"][0]["drawn"]) == [f"k{number}" for number in range(111, 121)]
+    assert run["outcomes_by_round"] == {"span": 3, "bars": [[first, {"ok": 3}] for first in range(1, 121, 3)]}
 
 
 def test_a_small_problem_leaves_its_room_to_a_large_one(tmp_path):

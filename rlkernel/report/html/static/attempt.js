@@ -38,10 +38,11 @@ function verdictFacts({ verdict, retimed, author, spent }) {
   return h("dl", facts.filter(([, value]) => value).map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
-function diffPart({ code, parent }) {
-  if (!code || !parent) return null;
+function diffPart({ code, parent, parent_id }) {
+  if (!code || !parent_id) return null;
   const part = (figures, ...body) => h("details.diff", { open: "" }, h("summary", "Diff from its parent", figures), body);
-  if (!parent.code) return part(null, note(parent.left_out ? "The parent's code is left out of this page." : "The parent has no code."));
+  if (!parent || parent.left_out) return part(null, note("The parent's code is left out of this page."));
+  if (!parent.code) return part(null, note("The parent has no code."));
   const rows = diff(parent.code, code);
   if (!rows) return part(null, note("Too long to compare here: rlkernel show prints the diff."));
   const [added, removed] = ["added", "removed"].map((change) => rows.filter((row) => row.change === change).length);

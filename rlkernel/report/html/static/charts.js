@@ -83,12 +83,12 @@ function sparkline(points, end) {
   );
 }
 
-function outcomeChart(rounds) {
+function outcomeChart({ span, bars }) {
   const total = (counts) => sum(Object.values(counts));
-  const xAxis = { min: rounds[0][0], max: rounds.at(-1)[0], pad: 0.5, integers: true, tick: count, title: "round" };
+  const xAxis = { min: bars[0][0], max: bars.at(-1)[0], pad: span / 2, integers: true, tick: count, title: "round" };
   return chart("Outcomes by round", xAxis, { max: 1, tick: percent }, (x, y) =>
-    rounds.map(([round, counts]) => {
-      const width = Math.min(56, 0.8 * (x(1) - x(0)));
+    bars.map(([round, counts]) => {
+      const width = Math.min(56, 0.8 * (x(span) - x(0)));
       let below = 0;
       return Object.keys(OUTCOMES)
         .filter((outcome) => counts[outcome])
@@ -96,7 +96,7 @@ function outcomeChart(rounds) {
           const share = counts[outcome] / total(counts);
           below += share;
           const place = { x: x(round) - width / 2, y: y(below), width, height: y(0) - y(share) };
-          const title = `round ${round}: ${count(counts[outcome])} ${outcome} of ${count(total(counts))}`;
+          const title = `round ${round}${span > 1 ? ` to ${round + span - 1}` : ""}: ${count(counts[outcome])} ${outcome} of ${count(total(counts))}`;
           return svg("rect", place, { style: { fill: outcomeColour(outcome) } }, svg("title", title));
         });
     }),

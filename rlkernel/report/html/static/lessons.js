@@ -69,6 +69,7 @@ function shares(rows, heading, format) {
 
 function spendingSection(run) {
   const { spent, grading, spent_by_purpose: purposes } = run;
+  if (!spent.replies && grading.first_at == null) return null;
   const unit = UNITS[run.unit];
   const ideaSeconds = purposes.ideas?.seconds ?? 0;
   const kernelSeconds = sum(Object.entries(purposes).map(([name, one]) => (name === "ideas" ? 0 : one.seconds)));

@@ -21,7 +21,7 @@ function progressPanels(run, problem) {
       `Best speedup by ${unit.title}`,
       recordChart(`Best speedup by ${unit.title}`, spentAxis, series(sameUnit, "by_spent", "spent")),
       key(sameUnit),
-      run.unit !== "usd" && note("No reply of this run has a price, so it cannot be drawn by dollar."),
+      run.unit !== "usd" && note("This run has no known cost, so it is not drawn by dollar."),
       run.unit === "usd" && run.spent.unpriced > 0 && note("Replies of unknown price count as free."),
     ),
   );
@@ -49,7 +49,8 @@ function lineageView(winner, link) {
       ),
     );
   };
-  return h("ol.lineage", lineage(winner).map(step));
+  const line = lineage(winner);
+  return [line[0].parent_id && notice("Its earlier steps are left out."), h("ol.lineage", line.map(step))];
 }
 
 function omissions(problem, tree) {
@@ -75,7 +76,7 @@ function problemView(run, problem, tree, link) {
     h(
       "p.lead",
       winner ? [h("a", { href: link(winner) }, `Best: ${times(winner.speedup)}`), timing, ". "] : "No working kernel yet. ",
-      `${count(problem.working)} of ${plural(problem.graded, "attempt")} worked.`,
+      problem.graded > 0 && `${count(problem.working)} of ${plural(problem.graded, "attempt")} worked.`,
     ),
     problem.fault ? notice(`This problem cannot be graded: ${problem.fault}`) : problem.note && note(`Stopped: ${problem.note}`),
     run.spent.replies > 0 && progressPanels(run, problem),

@@ -17,6 +17,7 @@ function caveats(run) {
     replayed.length > 0 && `Replayed: ${replies(replayed)} were recorded earlier, not sampled for this run.`,
     (run.unfinished || waiting > 0) &&
       `This run had a round in progress when the page was written${waiting ? `, with ${plural(waiting, "attempt")} waiting for a reply or a verdict` : ""}.`,
+    run.pending_replies > 0 && `It waits for ${plural(run.pending_replies, "reply", "replies")} from a batch.`,
     run.regrade && "A regrade is half done, so the verdicts are not all comparable.",
   ].filter(Boolean);
 }
@@ -45,7 +46,7 @@ function omissionsSection(run) {
   const { attempts, texts, sources } = run.left_out;
   const all = sum(Object.values(run.outcomes));
   const items = [
-    attempts > 0 && `${count(attempts)} of ${plural(all, "attempt")} are not drawn in the trees. Every winning lineage is.`,
+    attempts > 0 && `${count(attempts)} of ${plural(all, "attempt")} are not drawn in the trees. Winning lineages come first.`,
     texts > 0 && `${count(texts)} of the ${count(all - attempts)} that are drawn come without their code and feedback.`,
     sources > 0 && `The source of ${plural(sources, "problem")}.`,
     ["Prompts, reasoning, whole replies and earlier verdicts. ", h("code", "rlkernel show run_dir=DIR id=ID"), " prints any attempt."],

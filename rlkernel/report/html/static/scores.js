@@ -8,7 +8,7 @@ const metricName = (name) => (name === "geomean_speedup" ? "speedup, geometric m
 const metricFormat = (name, rate) => (name === "geomean_speedup" ? times : rate);
 const gapPoints = measured((gap) => `${gap < 0 ? "−" : "+"}${Math.abs(100 * gap).toFixed(0)}`);
 const estimate = (found, format) => [
-  format(found?.value),
+  h("b", format(found?.value)),
   found?.low != null && h("small", `${format(found.low)} to ${format(found.high)}`),
 ];
 
@@ -53,7 +53,7 @@ function metricsPanel(runs, check) {
   const metrics = named((run) => groups(run).all).filter((name) => name !== "fast_0" && name !== "pass@1");
   const draw = (group) => {
     const row = (name) => [metricName(name), (run) => estimate(groups(run)[group]?.[name], metricFormat(name, percent))];
-    return byRun(runs, metrics.map(row), ".number");
+    return byRun(runs, metrics.map(row), ".estimate");
   };
   return h("div.panel", { id: "metrics" }, choice(named(groups).map((name) => [name, name]), "all", draw));
 }
@@ -68,11 +68,11 @@ function pairedPanel([first, ...others], check) {
     },
   ];
   const rows = [["shared problems", (run) => count(run.scores.shared)], ...MAIN_METRICS.map(row)];
-  return paired.length > 0 && panel(`Against ${first.name}, problem by problem`, { id: "paired" }, byRun(paired, rows, ".number"));
+  return paired.length > 0 && panel(`Against ${first.name}, problem by problem`, { id: "paired" }, byRun(paired, rows, ".estimate"));
 }
 
 function scoresSection(runs) {
-  if (!runs.some((run) => run.scores.problems)) return null;
+  if (!runs.some((run) => gradedCount(run))) return null;
   const notes = runs.flatMap((run) => run.scores.notes.map((text) => ({ run, text })));
   const draw = (check) => [h("div.pair", curvePanel(runs, check), metricsPanel(runs, check)), pairedPanel(runs, check)];
   return section(

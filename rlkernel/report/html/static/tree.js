@@ -1,6 +1,7 @@
 // The search tree: a row for each round, a card for each idea, and in it a chip for each kernel.
 
 const HALF_GAP = 8;
+const MAX_WEAVE = 4; // an edge that skips more rounds runs down the margin
 
 function treeView(tree, winner, link) {
   const winning = new Set(lineage(winner));
@@ -45,16 +46,18 @@ function treeView(tree, winner, link) {
       const { x, y, width, height } = element.getBoundingClientRect();
       return new DOMRect(x - origin.x, y - origin.y, width, height);
     };
-    const bands = rounds.map(([round, groups]) => ({ round, cards: groups.map((group) => box(cards.get(group))) }));
+    const bands = rounds.map(([, groups]) => groups.map((group) => box(cards.get(group))));
+    const rowOf = new Map(rounds.map(([round], row) => [round, row]));
     for (const [group, element] of cards) {
       const { parent } = group.attempts[0];
       if (!parent) continue;
-      const between = bands.filter(({ round }) => round > parent.group.round && round < group.round);
+      const between = bands.slice(rowOf.get(parent.group.round) + 1, rowOf.get(group.round));
       const start = [centre(box(chips.get(parent))), box(cards.get(parent.group)).bottom];
       const d = edgePath(start, between, box(element));
       edges.set(group, svg(element.classList.contains("winning") ? "path.winning" : "path", { d }));
     }
     layer.replaceChildren(...edges.values());
+    if (winner) canvas.parentNode.scrollLeft = box(cards.get(winner.group)).right + HALF_GAP - canvas.parentNode.clientWidth;
   });
   return h("div.tree.scroll", canvas);
 }
@@ -65,12 +68,19 @@ const centre = (box) => box.left + box.width / 2;
 function edgePath([x, y], between, target) {
   let path = `M${x},${y}`;
   const bend = (toX, toY) => (path += `C${x},${(y + toY) / 2} ${toX},${(y + toY) / 2} ${toX},${toY}`);
-  for (const { cards } of between) {
-    const gaps = [cards[0].left - HALF_GAP, ...cards.map((card) => card.right + HALF_GAP)];
-    const gap = gaps.reduce((a, b) => (Math.abs(b - x) < Math.abs(a - x) ? b : a));
-    bend(gap, cards[0].top);
-    [x, y] = [gap, cards[0].bottom];
+  const cross = (gap, top, bottom) => {
+    bend(gap, top);
+    [x, y] = [gap, bottom];
     path += `V${y}`;
+  };
+  if (between.length > MAX_WEAVE) {
+    const [first, last] = [between[0][0], between.at(-1)[0]];
+    cross(first.left - HALF_GAP, first.top, last.bottom);
+  } else {
+    for (const cards of between) {
+      const gaps = [cards[0].left - HALF_GAP, ...cards.map((card) => card.right + HALF_GAP)];
+      cross(gaps.reduce((a, b) => (Math.abs(b - x) < Math.abs(a - x) ? b : a)), cards[0].top, cards[0].bottom);
+    }
   }
   return bend(centre(target), target.top);
 }
