@@ -68,7 +68,7 @@ class LocalWorkshop:
         return await self._builder.build(spec, architecture)
 
     async def runtime(self, architecture: str | None) -> bytes:
-        return (await self._builder.runtime(architecture)).read_bytes()
+        return (await self._builder.runtime(architecture)).read_bytes() if self._config.fast_build else b""
 
     async def close(self) -> None:
         if scouts := self._scouts:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rlkernel.errors import MachineError
 from rlkernel.grading.build.types import BuildSpec
 from rlkernel.grading.config import GRADER_VERSION
+from rlkernel.grading.fanout import gather
 from rlkernel.grading.jobs import Hardware, Job, Station, Workshop, problem_key
 from rlkernel.grading.memo import Memo
 from rlkernel.grading.requests import check_size
@@ -105,7 +106,7 @@ class Scheduler:
         return await self._verdicts.get(key, lambda: self._grade(Job(problem, kernel, rules)), fresh=fresh)
 
     async def _grade(self, job: Job) -> Verdict:
-        seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+        seconds: dict[str, float] = {}
         try:
             async with self._room:
                 verdict = await self._see_through(job, seconds)
@@ -150,16 +151,19 @@ class Scheduler:
     async def _with_builds(
         self, job: Job, specs: list[BuildSpec], architecture: str | None, seconds: dict[str, float]
     ) -> Job:
+        async def build_runtime() -> bytes:
+            return await self._at_workshop(lambda workshop: workshop.runtime(architecture))
+
         async def build(spec: BuildSpec) -> Any:
             return await self._at_workshop(lambda workshop: workshop.build(spec, architecture))
 
-        built = await asyncio.gather(*map(build, specs))
-        seconds["build"] += sum(one.seconds for one in built)
-        job = replace(job, builds=job.builds | {spec.digest: one for spec, one in zip(specs, built, strict=True)})
-        if any(one.fast and one.library for one in built):
-            runtime = await self._runtimes.get("", lambda: self._at_workshop(lambda w: w.runtime(architecture)))
-            job = replace(job, runtime=runtime)
-        return job
+        if not specs:
+            return job
+        # The runtime is built once, beside the first builds and not after them.
+        runtime, *built = await gather([self._runtimes.get("", build_runtime), *map(build, specs)])
+        seconds["build"] = seconds.get("build", 0.0) + sum(one.seconds for one in built)
+        builds = job.builds | {spec.digest: one for spec, one in zip(specs, built, strict=True)}
+        return replace(job, builds=builds, runtime=runtime)
 
     async def _await_any(self, pool: dict[Any, Any]) -> None:
         deadline = time.monotonic() + self._patience_s

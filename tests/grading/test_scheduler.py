@@ -21,6 +21,9 @@ class ScriptedWorkshop:
     async def build(self, spec, architecture):
         return Build(b"library")
 
+    async def runtime(self, architecture):
+        return b"runtime"
+
 
 class ScriptedStation:
     def __init__(self, outcome=lambda job: Verdict(status=Status.OK), architecture="sm_90"):

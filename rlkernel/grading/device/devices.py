@@ -105,7 +105,7 @@ class Gpu:
 
     def drain(self) -> None:
         driver.raise_launch_error()
-        torch.cuda.synchronize()
+        driver.synchronize()
 
     def trim(self) -> None:
         """Hands cached memory back where it is enough to matter to the other process on the card."""

@@ -48,6 +48,11 @@ def raise_launch_error() -> None:
         raise RuntimeError(f"CUDA error: {_runtime().cudaGetErrorString(code).decode()} (a launch failed)")
 
 
+def synchronize() -> None:
+    """Waits for every stream, whatever a kernel has done to `torch.cuda.synchronize`."""
+    _call("cuCtxSynchronize")
+
+
 def create_memory(size: int) -> int:
     """A descriptor for a new allocation. Unlike an IPC handle, it exposes nothing else, and needs no /dev/shm."""
     handle, descriptor = c_uint64(), c_int()
@@ -80,7 +85,7 @@ def unpin_l2() -> None:
     size = c_size_t()
     _call("cuCtxGetLimit", byref(size), _PERSISTING_L2_LIMIT)
     if size.value:
-        _call("cuCtxSynchronize")
+        synchronize()
         _call("cuCtxResetPersistingL2Cache")
         _call("cuCtxSetLimit", _PERSISTING_L2_LIMIT, c_size_t(0))
 

@@ -115,6 +115,8 @@ def explain(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(_SOURCE_FILES)]
     where = [f"line {frame.lineno}, in {frame.name}: {(frame.line or '')[:200]}\n" for frame in frames[-3:]]
     text = "".join(traceback.format_exception_only(error))
+    if type(error).__module__.startswith("rlkernel."):
+        text = str(error)
     for advice in ("\nSearch for `cudaError", "\nCUDA kernel errors might be", "\nException raised from"):
         text = text.partition(advice)[0]
     text = text if len(text) <= 1200 else f"{text[:500]}\n...\n{text[-700:]}"

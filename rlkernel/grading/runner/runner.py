@@ -122,19 +122,19 @@ class Runner:
         self._device.trim()
         return times
 
-    def launches(self) -> list[dict[str, Any]]:
+    def launches(self, inputs: Description) -> list[dict[str, Any]]:
         def call() -> None:
-            settle(self._model(*self._arguments[0]))
+            settle(self._model(*self._arena.read(inputs)))
             self._device.drain()
 
         return [launch.model_dump() for launch in record_launches(call)]
 
-    def spin(self, seconds: float) -> None:
+    def spin(self, inputs: Description, seconds: float) -> None:
         """Calls the model over and over, while the station samples where the time goes."""
         gc.disable()
-        end = time.monotonic() + seconds
+        arguments, end = self._arena.read(inputs), time.monotonic() + seconds
         while time.monotonic() < end:
-            settle(self._model(*self._arguments[0]))
+            settle(self._model(*arguments))
 
     def _construct(self) -> nn.Module:
         dtype = programs.HALF_DTYPES[self._plan.precision] if self._plan.cast else None

@@ -216,11 +216,13 @@ class Trial:
             raise self._no_kernel("Libraries may not compute here, and the kernel calls PyTorch's operators", operators)
 
     def _profile(self, trace: Trace, timing: Timing) -> Profile:
+        (inputs,) = self._judge.call("stage", 1)
+        self._judge.call("reveal")
         self._runner.resume()
         if self._crew.gpu:
-            profile = profile_gpu(self._runner, self._job)
+            profile = profile_gpu(self._runner, inputs, self._job)
         else:
-            profile = profile_cpu(self._runner, trace, timing.kernel_ms)
+            profile = profile_cpu(self._runner, inputs, trace, timing.kernel_ms)
         self._runner.pause()
         self._runner.check()
         self._found["custom_share"] = profile.custom_share

@@ -24,6 +24,7 @@ def test_an_outlier_does_not_move_the_speedup():
     samples = sampled(random.Random(0), 4, 0)
     samples.add([100.0], [2.0])
     assert samples.timing().speedup == 2
+    assert samples.timing().interval[0] > 1.95
 
 
 def test_identical_samples_still_have_an_interval():
