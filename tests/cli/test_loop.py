@@ -1,0 +1,103 @@
+"""A real loop on a tiny model. The first replies and all verdicts are scripted."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlkernel.cli.config import load_config
+from rlkernel.cli.main import main
+from rlkernel.errors import UsageError
+from rlkernel.loop.config import LoopConfig
+from rlkernel.policy.replay import ReplayPolicy
+from rlkernel.problems import load_problems
+from rlkernel.search.prompts import Prompter, Target
+from rlkernel.search.replies import read_kernel
+from rlkernel.types import Prompt, Rules, Status
+from tests.fake_openai import result_line
+from tests.scripted import ScriptedGrader, fenced, rows_of
+from tests.tiny_model import tiny_model
+
+SHORT = ["backend=cpp", "problems=generated", "problems.level=1", "problems.operators=2", "problems.limit=3"]
+ONE_SHOT = ["search=best_of_n", "search.rounds=1", "search.ideas=1", "search.variants=1", "search.brief=true"]
+TEACHER = ["policy=batch", "policy.model=teacher"]
+
+
+def test_a_loop_waits_fails_and_goes_on_from_where_it_stopped(tmp_path, capsys):
+    run_dir, out = tmp_path / "loop", tmp_path / "models"
+    keys = [f"run_dir={run_dir}", f"out={out}", *SHORT, *ONE_SHOT, *TEACHER, "evaluate.problems.limit=2"]
+    keys += ["student.max_tokens=12", "student.temperature=0", "train.steps=2", "train.accumulate=1"]
+    config = load_config(LoopConfig, [*keys, "train.model=any"])
+    problem = load_problems(config.problems, "cpp")[0]
+    prompt = Prompter(config.search).one_shot(problem.source, Target(Rules(backend="cpp"), vetted=True))
+    keys.append(f"train.model={tiny_model(tmp_path / 'tiny', [message['content'] for message in prompt])}")
+
+    def loop(*more, code=0):
+        with ScriptedGrader().served() as url:
+            returned = main(["loop", *keys, f"grader.url={url}", *more])
+        printed = capsys.readouterr()
+        assert returned == code, printed.err
+        return [line[3:] for line in printed.out.splitlines() if line.startswith("== ")]
+
+    assert loop() == ["0/evaluate", "1/collect"]
+    (requests,) = (run_dir / "1/collect/batch").rglob("*.jsonl")
+    body = {"choices": [{"message": {"content": fenced(2)}}]}
+    lines = [result_line(json.loads(line)["custom_id"], body) for line in requests.read_text().splitlines()]
+    (run_dir / "1/collect/batch/results.jsonl").write_text("".join(lines))
+
+    assert loop("train.max_tokens=5", code=2) == ["1/collect", "1/export", "1/train"]
+    assert loop("iterations=1") == ["1/train", "1/evaluate"]
+    assert loop() == ["2/collect", "2/export", "2/train", "2/evaluate"]
+    assert loop() == []
+
+    assert {row.model for row in rows_of(run_dir / "2/collect")} == {"tiny+1"}
+    assert {row.model for row in rows_of(run_dir / "2/evaluate")} == {"tiny+2"}
+    assert [stage["steps"] for stage in json.loads((out / "2/training_record.json").read_text())["stages"]] == [2, 2]
+    metrics = json.loads((run_dir / "2/evaluate/metrics.json").read_text())
+    assert metrics["overlap"] == {"training_problems": 3, "same": [], "look_alikes": []}
+    assert metrics["comparison"]["problems"] == 2
+    with (run_dir / "loop.csv").open() as table:
+        assert {row["iteration"] for row in csv.DictReader(table)} == {"0", "1", "2"}
+
+
+def test_a_local_policy_trains_on_its_own_kernels():
+    keys = ["policy=vllm", "policy.model=org/base", "policy.max_tokens=99", "out=/models", "grader.precision=relaxed"]
+    keys += ["evaluate.problems.name=kernelbench", "evaluate.samples=4"]
+    stages = {stage.name: stage.config for stage in load_config(LoopConfig, keys).stages()}
+    assert [stages[f"{i}/train"].model for i in (1, 2)] == ["org/base", "/models/1"]
+    assert [stages[f"{i}/evaluate"].policy.model for i in (0, 1, 2)] == ["org/base", "/models/1", "/models/2"]
+    policy = stages["2/collect"].policy
+    assert (policy.name, policy.model, policy.max_tokens) == ("vllm", "/models/1", 99)
+    assert stages["2/export"].run_dir == [stages["1/collect"].run_dir, stages["2/collect"].run_dir]
+    assert stages["2/export"].held_out.name == "kernelbench"
+    assert (stages["2/evaluate"].grader.precision, stages["2/evaluate"].search.width) == ("relaxed", 4)
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [
+        ("train.model=null", "train.model="),
+        ("train.epocs=2", "unknown key 'epocs'"),
+        ("train.out=x", "set by the loop"),
+        ("evaluate.samples=0", "samples"),
+        ("export.view=kernels", "not a view that train takes"),
+        ("student.name=openai", "cannot load a checkpoint"),
+    ],
+)
+def test_a_mistake_in_any_stage_shows_at_once(key, words):
+    with pytest.raises(UsageError, match=words):
+        load_config(LoopConfig, [*TEACHER, "train.model=org/base", key])
+
+
+async def test_the_experiments_scripted_replies_are_correct_kernels(tmp_path, grader):
+    keys = [f"policy.path={tmp_path / 'replies.jsonl'}"]
+    subprocess.run([sys.executable, Path(__file__).parents[2] / "scripts/script_replies.py", *keys], check=True)
+    config = load_config(LoopConfig, ["experiment=smollm2", *keys])
+    assert len(load_problems(config.stages()[0].config.problems, "cpp")) >= 50
+    problem = next(p for p in load_problems(config.problems, "cpp") if "self.bias" in p.source and ", y" in p.source)
+    reply = await ReplayPolicy(config.policy.path).complete(Prompt(f"{problem.hash[:12]}-r1-g1-k1", "kernel", []))
+    assert (reply.provider, reply.replayed) == ("scripted", True)
+    assert (await grader.grade(problem.source, read_kernel(reply)[0], Rules(backend="cpp"))).status is Status.OK
