@@ -165,4 +165,5 @@ def run_limited(arguments, max_file_bytes):
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
         code = main(arguments)
         gc.collect()
-    sys.exit(code if "Traceback" not in errors.getvalue() else errors.getvalue())
+    print(errors.getvalue(), file=sys.stderr)
+    sys.exit(99 if "Traceback" in errors.getvalue() else code)

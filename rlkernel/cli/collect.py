@@ -36,7 +36,7 @@ def what_next(config: CollectConfig, collected: Collected) -> list[str]:
     summary, stops = collected.summary, collected.outcome.stops
     lines = [f"Dataset: {config.run_dir / DATASET_NAME} ({summary.attempts:,} rows)"] if summary.attempts else []
     lines += [text[:1].upper() + text[1:] + "." for text in collected.outcome.instructions]
-    if summary.ungraded or stops[Stop.GRADER]:
+    if stops[Stop.GRADER]:
         when = " once the replies are in" if summary.pending_replies else ""
         without = ", without only=replies," if config.only == "replies" else ""
         lines.append(

@@ -35,7 +35,10 @@ def run_until_signal(job: Coroutine[Any, Any, T]) -> T:
     received: list[int] = []
 
     async def main() -> T:
+        # Until its first await it only loads, which can be slow and is safe to break off.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         task = asyncio.ensure_future(job)
+        await asyncio.sleep(0)
 
         def stop(number: int) -> None:
             if not received:

@@ -86,8 +86,9 @@ class Caller:
                     self._journal.send_call(question.problem_hash, prompt, shortened, most_usd, state)
                     task = asyncio.create_task(self._complete(policy, prompt, most_usd, counted_usd))
                     self._in_flight.add(task)
-                    task.add_done_callback(self._in_flight.discard)
-                    return await asyncio.shield(task)
+                    task.add_done_callback(self._forget)
+                    await asyncio.wait([task])  # which, if cancelled, lets the call go on
+                    return task.result()
             await self._budget.first_rounds_over.wait()
 
     async def _complete(self, policy: Policy, prompt: Prompt, most_usd: float, counted_usd: float) -> Reply:
@@ -113,6 +114,11 @@ class Caller:
         finally:
             self._budget.settle(prompt.id, cost_usd - counted_usd)
             await self._journal.saved()
+
+    def _forget(self, task: asyncio.Task[Reply]) -> None:
+        self._in_flight.discard(task)
+        if not task.cancelled():
+            task.exception()  # once the run is stopping for one error, the others need no report
 
     def _stop(self, error: RlkernelError) -> NoReturn:
         """Where this machine merely cannot ask (it has no key, say), the stored kernels are graded first."""

@@ -18,6 +18,7 @@ from rlkernel.types import Attempt, Idea, Status
 
 IDEAS_REMEMBERED = 200  # a new idea must differ from this many of the latest
 IDEAS_SHOWN = 24
+OUT_OF_MONEY = {Stop.BUDGET, Stop.PROBLEM_BUDGET, Stop.FIRST_ROUNDS}
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,13 @@ class Rollout:
             groups = [self._group_id(number) for number in range(group, group + max(branch.ideas, 1))]
             jobs.append(partial(self._grow, branch, groups, [a for a in stored if a.group_id in groups]))
             group += len(groups)
-        await together(jobs)
-
         history = replace(self.history, rounds_done=self.round)
+        try:
+            await together(jobs)
+        except Halt as halt:
+            if OUT_OF_MONEY.issuperset(halt.stops) and self.shared.grades.available:
+                await self._confirm_winners(history)  # they may be the run's last
+            raise
         await self._confirm_winners(history)
         self.journal.end_round(self.problem.hash)
         self.history, self.plan = history, None

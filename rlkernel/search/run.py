@@ -18,7 +18,7 @@ from rlkernel.search.tasks import Gate, Halt, Stop, together
 from rlkernel.types import Policy
 
 KERNELS_IN_PROGRESS = 4096  # bounds memory, however many problems there are
-_UNSERVED = (Stop.REPLIES, Stop.BUDGET, Stop.POLICY)
+_UNSERVED = {Stop.REPLIES, Stop.BUDGET, Stop.POLICY}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Services:
 
 @dataclass(frozen=True)
 class Outcome:
-    stops: Counter[Stop]  # how many problems stopped for each reason
+    stops: Counter[Stop]  # how many problems stopped for each reason; one can have several
     instructions: list[str]  # what the user must do to get the pending replies
 
     @property
@@ -60,12 +60,12 @@ async def run_search(
     async def roll_out(place: int, problem_hash: str) -> None:
         journal.set_note(problem_hash, "")
         try:
-            stop = await Rollout(shared, problem_hash, place).run()
+            reasons = [await Rollout(shared, problem_hash, place).run()]
         except Halt as halt:
-            stop = halt.stop
-        budget.leave_first_round(problem_hash, served=stop not in _UNSERVED)
-        stops[stop] += 1
-        journal.set_note(problem_hash, stop)
+            reasons = halt.stops
+        budget.leave_first_round(problem_hash, served=_UNSERVED.isdisjoint(reasons))
+        stops.update(reasons)
+        journal.set_note(problem_hash, reasons[0])
         await journal.saved()
 
     # Those that are furthest behind start first, so that a late round never holds a place that a first one needs.

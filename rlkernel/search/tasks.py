@@ -13,7 +13,7 @@ Priority = tuple[int, int]  # the round, then the problem's place in the run; th
 
 
 class Stop(StrEnum):
-    """Why a problem goes no further for now. Where several hold, the first of them is reported."""
+    """Why a problem goes no further for now. Where several hold, `status` shows the first of them."""
 
     REPLIES = "waits for replies"
     BUDGET = "budget spent"
@@ -29,8 +29,8 @@ class Stop(StrEnum):
 class Halt(Exception):
     """Stops one problem, and lets everything else go on."""
 
-    def __init__(self, stop: Stop) -> None:
-        self.stop = stop
+    def __init__(self, *stops: Stop) -> None:
+        self.stops = [stop for stop in Stop if stop in stops]
 
 
 async def together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
@@ -41,7 +41,7 @@ async def together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
         try:
             await job()
         except Halt as halt:
-            stops.add(halt.stop)
+            stops.update(halt.stops)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -51,7 +51,7 @@ async def together(jobs: Iterable[Callable[[], Awaitable[object]]]) -> None:
         first = errors.exceptions[0]
         raise first from first.__cause__
     if stops:
-        raise Halt(next(stop for stop in Stop if stop in stops))
+        raise Halt(*stops)
 
 
 class Gate:

@@ -79,3 +79,13 @@ async def test_an_unknown_price_matters_only_with_a_budget(tmp_path):
     assert not policy.prompts
     await search(tmp_path, policy, ScriptedGrader())
     assert {row.cost_usd for row in rows_of(tmp_path)} == {None}
+
+
+async def test_the_winner_of_a_round_that_the_budget_cut_short_is_timed_again(tmp_path):
+    await search(tmp_path, ScriptedPolicy(cost_usd=1, max_usd=1), ScriptedGrader(), budget={"usd": 2})
+    assert [row.retimed for row in rows_of(tmp_path)] == [True]
+
+
+async def test_a_spent_budget_does_not_hide_kernels_that_wait_for_a_grader(tmp_path):
+    outcome = await search(tmp_path, ScriptedPolicy(cost_usd=1, max_usd=1), None, budget={"usd": 2})
+    assert outcome.stops == {Stop.BUDGET: 1, Stop.GRADER: 1} and not outcome.finished
