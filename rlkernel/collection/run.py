@@ -49,7 +49,7 @@ async def collect(
     Prompter(config.search)
     if not (config.run_dir / JOURNAL_NAME).exists():  # a mistake should leave no folder behind
         inputs = inputs or load_inputs(config)
-        _check_new_run(config)
+        check_new_run(config)
     async with AsyncExitStack() as stack:
         journal = stack.enter_context(write_journal(config.run_dir, create=True))
         inputs = inputs or load_inputs(config, journal)
@@ -89,7 +89,7 @@ def run_info(config: CollectConfig, fixed: Mapping[str, Any]) -> RunInfo:
     )
 
 
-def _check_new_run(config: CollectConfig) -> None:
+def check_new_run(config: CollectConfig) -> None:
     if config.only == "grades" and not config.search.start:
         raise UsageError(f"only=grades has nothing to grade: {config.run_dir} is not a run")
     if config.only != "grades":

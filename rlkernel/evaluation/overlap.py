@@ -11,9 +11,9 @@ from rlkernel.evaluation.files import write_text
 from rlkernel.grading.requests import explain
 from rlkernel.policy import PolicyConfig
 from rlkernel.problems.structure import fingerprint
+from rlkernel.training.record import RECORD_NAME
 from rlkernel.types import Problem, Record
 
-RECORD_NAME = "training_record.json"
 _KEPT_NAME = "trained_on.json"
 
 

@@ -13,7 +13,7 @@ from rlkernel.collection.upkeep import Watcher, upkeep
 from rlkernel.data.writer import JournalWriter, write_journal
 from rlkernel.errors import UsageError
 from rlkernel.evaluation.config import MAX_SAMPLES, EvaluateConfig
-from rlkernel.evaluation.kernelbench import KERNEL_FILE, number_of
+from rlkernel.evaluation.kernelbench import KERNEL_FILE, number_of, read_index
 from rlkernel.grading.connect import open_grader
 from rlkernel.problems import read_source
 from rlkernel.problems.files import python_files
@@ -65,10 +65,10 @@ def _by_number(paths: Sequence[Path], problems: Sequence[Problem]) -> Files:
     first, last = min(sample for *_, sample in files), max(sample for *_, sample in files)
     if last - first >= MAX_SAMPLES:
         raise UsageError(f"the samples are numbered {first} to {last}, and the limit is {MAX_SAMPLES} for a problem")
-    levels = sorted({level for level, *_ in files})
+    levels, index = sorted({level for level, *_ in files}), read_index(paths[0].parent)
     found: Files = {}
     for problem in problems:
-        level, number = number_of(problem) or (0, -1)
+        level, number = index.get(problem.hash) or number_of(problem) or (0, -1)
         if level is None and len(levels) > 1:
             raise UsageError(f"the kernels are for levels {levels}, and problem {problem.id} does not say its level")
         level = levels[0] if level is None else level

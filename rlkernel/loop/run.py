@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rlkernel.collection.run import check_new_run
 from rlkernel.data.database import JOURNAL_NAME
 from rlkernel.errors import UsageError
 from rlkernel.evaluation.files import write_csv, write_text
@@ -69,6 +70,7 @@ def _check_new_loop(config: LoopConfig) -> None:
         raise UsageError("loop needs TRL and peft: pip install 'rlkernel[train]'")
     if config.policy.name == "replay" and config.policy.path and not config.policy.path.expanduser().exists():
         raise UsageError(f"policy.path: there is no file or folder {config.policy.path}")
+    check_new_run(config)
     load_problems(config.problems, config.backend)
 
 

@@ -208,6 +208,14 @@ def test_the_kernelbench_protocol(bench):
     assert bench.run(*bench.policy("weak"), "protocol=kernelbench") == metrics and len(bench.model.calls) == 4
 
 
+def test_a_run_folder_of_problems_without_numbers_can_be_scored_again(bench):
+    bench.write({"own/first.py": source("sin"), "own/second.py": source("relu")})
+    bench.problems = ["problems=folder", f"problems.path={bench.folder / 'own'}"]
+    bench.run(*bench.policy(), "protocol=kernelbench")
+    again = bench.run(*bench.problems, "problems.ids=second", f"kernels={bench.folder / 'run/kernelbench'}", name="b")
+    assert values(again["overall"], "geomean_speedup") == [4]
+
+
 def test_the_protocol_says_when_the_prompt_is_not_the_official_one(bench):
     metrics = bench.run(*bench.policy(), "protocol=kernelbench", "policy.temperature=null")
     assert metrics["settings"]["prompt"] == "rlkernel" and "The prompt was ours" in bench.out
