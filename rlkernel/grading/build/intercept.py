@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import shlex
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ Strings = list[str] | None
 Sources = str | list[str] | None
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_LOOSE_PATH = re.compile(r"(?<!\S)-I\s+")
 _USUAL_MODULE = re.compile(r"PYBIND11_MODULE\s*\(\s*TORCH_EXTENSION_NAME\b")
 
 
@@ -146,7 +146,7 @@ def _spec(
     python_module: bool,
 ) -> BuildSpec:
     # PyTorch hands flags to a shell, so one string may hold several, or none.
-    cflags, cuda_cflags, ldflags = (shlex.split(" ".join(words or [])) for words in flags)
+    cflags, cuda_cflags, ldflags = (shlex.split(_LOOSE_PATH.sub("-I", " ".join(words or []))) for words in flags)
     included = [Path(path.strip()).absolute() for path in include_paths or []]
     own = [flag for flag in (*cflags, *cuda_cflags) if flag.startswith("-I") and flag[2:] and _is_own(Path(flag[2:]))]
     folders = [*folders, *filter(_is_own, included), *(Path(flag[2:]) for flag in own)]
@@ -170,7 +170,7 @@ def _spec(
 
 def _is_own(path: Path) -> bool:
     """In the kernel's scratch folder, which the builder cannot see and which has another name in each run."""
-    return any(path.absolute().is_relative_to(root) for root in (Path.cwd(), tempfile.gettempdir()))
+    return any(path.absolute().is_relative_to(root) for root in (Path.cwd(), os.environ.get("TMPDIR", Path.cwd())))
 
 
 def _own_headers(texts: Iterable[str], folders: list[Path]) -> dict[str, str]:

@@ -126,11 +126,10 @@ class Job:
         return own if own and own[0] is errors[0] else []
 
     async def _stock_vocabulary(self, source: str, unit: Unit) -> Vocabulary | None:
-        recipe = self.recipe
+        recipe, spec = self.recipe.for_probing(), self.recipe.spec
         flags = recipe.cuda_cflags if is_cuda(source) else recipe.cflags
-        key = repr(
-            [recipe.toolchain.fingerprint, recipe.spec.with_cuda, recipe.spec.headers, flags, unit.pytorch_includes]
-        )
+        setting = [recipe.toolchain.fingerprint, is_cuda(source), spec.with_cuda, spec.headers and spec.digest]
+        key = repr([*setting, flags, unit.pytorch_includes])
         vocabulary = self.vocabularies.pop(key, None) or await self._vocabulary(source, unit.pytorch_includes, False)
         if vocabulary:
             self.vocabularies[key] = vocabulary
@@ -142,7 +141,8 @@ class Job:
         probe, keep_macros = (".probe.cu", "-Xcompiler=-dD") if is_cuda(source) else (".probe.cpp", "-dD")
         lines = (f"#if __has_include(<{name}>)\n#include <{name}>\n#endif\n" for name in includes)
         self.space.write({probe: "".join(lines)})
-        finished = await self.space.run([*self.recipe.compiler(source, fast), "-E", keep_macros, probe, "-o", ".probe"])
+        compiler = self.recipe.for_probing().compiler(source, fast)
+        finished = await self.space.run([*compiler, "-E", keep_macros, probe, "-o", ".probe"])
         if finished.returncode or not (text := self.space.read(".probe", _MAX_PREPROCESSED_BYTES)):
             return None
         return await asyncio.to_thread(read_vocabulary, text.decode(errors="replace"))

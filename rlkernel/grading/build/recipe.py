@@ -1,8 +1,10 @@
 """The command lines of a build: PyTorch's own, apart from where the headers come from."""
 
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from rlkernel.grading.build.architectures import retarget
@@ -13,6 +15,8 @@ from rlkernel.grading.build.types import BuildSpec
 LIBRARY = ".extension.so"
 RUNTIME_SONAME = "librlkernel_runtime.so"
 NATIVE = Path(__file__).parent / "native"
+
+_INERT = re.compile(r"-D[A-Za-z]|-O\d$|--?use_fast_math|-lineinfo")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Recipe:
         cuda, notes = retarget(spec.cuda_cflags, spec.arch_list, architecture) if architecture else ([], ())
         cflags, cuda_cflags = (tuple(filter(usable, [*includes, *flags])) for flags in (spec.cflags, cuda))
         return cls(toolchain, spec, cflags, cuda_cflags, notes if spec.with_cuda else ())
+
+    def for_probing(self) -> "Recipe":
+        """Without the kernel's own macros, and other flags that make no odds to what the headers declare."""
+        cflags, cuda_cflags = (tuple(filterfalse(_INERT.match, flags)) for flags in (self.cflags, self.cuda_cflags))
+        return replace(self, cflags=cflags, cuda_cflags=cuda_cflags)
 
     def compiler(self, source: str, fast: bool) -> list[str]:
         """The compiler for a source file, with its flags and without input or output."""

@@ -11,7 +11,7 @@ from rlkernel.grading.build.types import BuildSpec
 _ROOTS = {
     "torch/extension.h": ("extension.h",),
     "torch/torch.h": ("extension.h",),
-    "torch/all.h": ("types.h", "parallel.h"),
+    "torch/all.h": ("all.h",),
     "torch/types.h": ("types.h",),
     "ATen/ATen.h": ("aten.h",),
 }
@@ -24,10 +24,11 @@ _STAND_INS = _ROOTS | {
     "c10/cuda/CUDAException.h": ("cuda_exception.h",),
     "c10/cuda/CUDAGuard.h": ("cuda_guard.h",),
     "c10/cuda/CUDAStream.h": ("cuda_stream.h",),
+    "c10/cuda/CUDAFunctions.h": ("cuda_functions.h",),
     "pybind11/pybind11.h": ("binding.h",),
     **{f"ATen/{name}.h": () for name in ("Dispatch", "DeviceGuard", "Functions", "Tensor", "TensorUtils")},
     **{f"ATen/core/{name}.h": () for name in ("Tensor", "TensorAccessor")},
-    **{f"c10/util/{name}.h": () for name in ("ArrayRef", "BFloat16", "Exception", "Half", "Optional")},
+    **{f"c10/util/{name}.h": () for name in ("ArrayRef", "BFloat16", "Exception", "Half", "Optional", "irange")},
     **dict.fromkeys(("c10/core/ScalarType.h", "c10/macros/Macros.h", "pybind11/stl.h", "torch/library.h"), ()),
 }
 _PYTORCH_FOLDERS = ("torch/", "ATen/", "c10/", "caffe2/", "pybind11/", "THC/", "fmt/")
@@ -61,6 +62,7 @@ _BFLOAT = re.compile(r"bfloat16|bf16|reduced_floating", re.IGNORECASE)
 # With these, PyTorch's headers may fail where the slim ones would not.
 _DELICATE_FLAG = re.compile(r"-Werror|-fno-exceptions|-fno-rtti|-include|-nostdinc|-pedantic-errors|_GLIBCXX")
 _PYTORCH_CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if.*\b(?:TORCH|AT|C10|PY|PYBIND11|INTRA_OP)_", re.MULTILINE)
+_SWITCH = re.compile(r"NDEBUG|_[A-Z_]\w*")  # macros that headers expect to be given
 _DIRECTIVE = re.compile(r'^[ \t]*#[ \t]*(?:include[ \t]*(?:["<]([^">\n]+)[">])?|define[ \t]+(\w+))', re.MULTILINE)
 _COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"?|'\\?.')|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL)
 
@@ -69,7 +71,6 @@ _COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"?|'\\?.')|//[^\n]*|/\*.*?(?:\*/|\Z
 class Unit:
     """One source file, ready for the slim headers."""
 
-    code: str  # with the kernel's own headers, and without comments
     includes: tuple[str, ...]
     early_macros: frozenset[str]  # defined before one of PyTorch's headers is read, which they could break
     headers: dict[str, str]
@@ -118,7 +119,8 @@ def _unit(code: str, flag_macros: set[str], torch: Path) -> Unit | None:
     headers["rlkernel_needs.h"] = _needs(code, "".join(headers.values()))
     for name in stand_ins:
         headers[name] = "".join(f"#include <slim/{part}>\n" for part in _STAND_INS[name])
-    return Unit(code, tuple(includes), frozenset(macros[:early_count]), headers)
+    early = frozenset(name for name in macros[:early_count] if not _SWITCH.fullmatch(name))
+    return Unit(tuple(includes), early, headers)
 
 
 def _needs(code: str, operators: str) -> str:

@@ -4,6 +4,8 @@ import re
 import string
 from dataclasses import dataclass
 
+_HEAD_CHARS = 300  # before a brace
+_DEEPEST_PARENTHESES = 6
 _DIRECTIVE = re.compile(r"\n#(?:define (\w+))?.*")
 _LITERAL = re.compile(r""""(?:(?<=R")(\w*)\((?s:.*?)\)\1|[^"\\\n]*(?:\\.[^"\\\n]*)*)"|'\\?.'""")
 _OPEN_SCOPE = re.compile(r"(?:\bextern|\bnamespace|\binline\s+namespace\b[^;]*|\benum\b(?!\s+class)[^;()]*)\s*$")
@@ -32,17 +34,17 @@ def read_vocabulary(preprocessed: str) -> Vocabulary | None:
         if not (hidden := bool(hiding) and hiding[-1]):
             visible.append(text)
         if brace == "{":
-            hiding.append(hidden or not _OPEN_SCOPE.search(text.rpartition(";")[2]))
+            hiding.append(hidden or not _OPEN_SCOPE.search(text[-_HEAD_CHARS:].rpartition(";")[2]))
         elif brace and not hiding:
             return None
         elif brace:
             hiding.pop()
-    declarations, changes = _TEMPLATE_HEAD.sub(" ", ";".join(visible)), 1
+    declarations = _TEMPLATE_HEAD.sub(" ", ";".join(visible))
     if hiding or re.search(r"\busing\s+namespace\b", declarations):
         return None
-    while changes:  # parameters go, and the name of a pointer to a function stays
-        declarations, changes = _PARENTHESES.subn(r" \1 ", declarations)
-    imported = re.findall(r"\busing\s[\w:\s]*::(\w+)\s*;", declarations)
+    for _ in range(_DEEPEST_PARENTHESES):  # parameters go, and the name of a pointer to a function stays
+        declarations = _PARENTHESES.sub(r" \1 ", declarations)
+    imported = re.findall(r"\busing\s[\w:\s]{0,200}::(\w+)\s*;", declarations)
     parameters = re.findall(r"\btemplate\s*<\s*(?:typename|class)\s+(\w+)", ";".join(visible))
     declared = words_in(re.sub(r"::\w+|\bpublic\b", " ", declarations)).difference(parameters)
     return Vocabulary(words_in(preprocessed), declared.union(macros, imported))

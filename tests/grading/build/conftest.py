@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from torch.utils import cpp_extension
 
@@ -5,6 +7,9 @@ from rlkernel.grading.build.builder import Builder
 from rlkernel.grading.build.intercept import intercept, load_extension, load_runtime
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.sandbox.commands import Commands
+
+# Holds the stock headers to what test_slim.py and test_cuda.py expect of the slim ones. It takes minutes.
+STOCK = bool(os.environ.get("RLKERNEL_TEST_STOCK"))
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +25,7 @@ def specify():
 
 @pytest.fixture(scope="session")
 def builder(cache_dir):
-    return Builder(GraderConfig(cache_dir=cache_dir), Commands(), workers=2)
+    return Builder(GraderConfig(cache_dir=cache_dir, fast_build=not STOCK), Commands(), workers=2)
 
 
 @pytest.fixture(scope="session")
@@ -30,11 +35,11 @@ def compiled(builder, tmp_path_factory):
     async def compiled(spec, architecture=None, *, fast=True):
         build = await builder.build(spec, architecture)
         assert build.library, build.errors
-        assert build.fast == fast
-        if fast:
+        assert build.fast == (fast and not STOCK)
+        if build.fast:
             load_runtime(await builder.runtime(architecture))
         path = tmp_path_factory.mktemp("extension") / "library.so"
         path.write_bytes(build.library)
-        return load_extension(spec, path, fast)
+        return load_extension(spec, path, build.fast)
 
     return compiled

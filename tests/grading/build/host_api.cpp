@@ -56,7 +56,7 @@ std::vector<torch::Tensor> factories(torch::Tensor x) {
       at::arange(0, 6, 2, at::kLong),
       torch::zeros_like(x, x.options().dtype(torch::kHalf)),
       x.new_full({2}, 7),
-      torch::zeros({1, 2, 3, 4}, x.options().memory_format(at::MemoryFormat::ChannelsLast).memory_format(c10::nullopt)),
+      torch::zeros({1, 2, 3, 4}, x.options().memory_format(c10::nullopt)),
       torch::empty({1, 2, 3, 4}, x.options(), at::MemoryFormat::ChannelsLast).fill_(1),
       torch::ones(3, torch::requires_grad()),
   };
@@ -98,12 +98,21 @@ std::tuple<std::string, int64_t, at::Scalar, std::optional<int>, torch::Tensor> 
   return {text.str(), tensors[0].stride(0), tensors[0].max().item(), std::nullopt, torch::Tensor()};
 }
 
+torch::Tensor borrowed(torch::Tensor x) {
+  py::gil_scoped_release unlocked;
+  c10::InferenceMode inference;
+  TORCH_CHECK(x.is_non_overlapping_and_dense());
+  auto flat = torch::from_blob(x.data_ptr(), {x.numel()}, x.options());
+  for (const auto i : c10::irange(1, x.numel())) flat.data_ptr<float>()[i] = x._version();
+  return at::from_blob(x.data_ptr(), {2}, {4}, at::kFloat);
+}
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.doc() = "host code";
   m.def("axpy", &axpy, "a x + y");
   m.def("total", total).def("workers", workers).def("factories", factories).def("operators", operators);
   m.def("shift", &shift, py::arg("x"), py::arg("bias") = py::none(), py::arg("scale") = 2.0, py::arg("negate") = false);
-  m.def("describe", &describe);
+  m.def("describe", &describe).def("borrowed", borrowed);
   m.def("kind", [](double) { return "real"; });
   m.def("kind", [](int) { return "whole"; });
   m.def("narrow", [](int8_t a, size_t b) { return a + b; });

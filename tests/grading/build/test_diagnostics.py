@@ -40,7 +40,8 @@ def test_the_assembler_and_the_linker():
 
 
 def test_only_kernels_that_spill_get_a_note():
-    entry = "ptxas info    : Function properties for {}\n    8 bytes stack frame, {} bytes spill stores, 4 bytes spill loads\n"
+    entry = "ptxas info    : Function properties for {}\n"
+    entry += "    8 bytes stack frame, {} bytes spill stores, 4 bytes spill loads\n"
     output = entry.format("_Z4tidyPf", 0) + entry.format("_ZN2ns5hoardILi4EEEvPf", 96)
     assert spill_notes(output) == ("hoard spills registers: 96 bytes of stores and 4 bytes of loads.",)
 

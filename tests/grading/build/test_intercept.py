@@ -41,12 +41,13 @@ def test_flags_are_split_as_by_a_shell(specify):
     assert (spec.cflags, spec.ldflags) == (("-O3", "-march=native", "-DTEXT=a b"), ())
 
 
-def test_a_spec_does_not_depend_on_the_scratch_folder(specify, tmp_path):
+def test_a_spec_does_not_depend_on_the_scratch_folder(specify, tmp_path, monkeypatch):
     digests = set()
     for folder in (tmp_path / "one", tmp_path / "two"):
         folder.mkdir()
+        monkeypatch.chdir(folder)
         (folder / "mine.h").write_text("int a;")
-        for options in ({"extra_include_paths": [str(folder)]}, {"extra_cflags": [f"-I{folder}"]}):
+        for options in ({"extra_include_paths": [str(folder)]}, {"extra_cflags": ["-I", str(folder)]}):
             spec = specify("#include <mine.h>", **options)
             assert spec.headers == {"mine.h": "int a;"}
             digests.add(spec.digest)

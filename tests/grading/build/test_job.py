@@ -87,6 +87,13 @@ async def test_undefined_symbols_fail_at_import(specify, compiled, source):
         await compiled(specify(source, functions="f"))
 
 
+async def test_macros_in_flags_go_to_the_stock_headers_only_if_they_could_break_them(slim_only, specify):
+    flags = ["-DNDEBUG", "-D_USE_MATH_DEFINES", "-DMY_TILE_ROWS=4"]
+    assert (await slim_only.build(specify("int a[MY_TILE_ROWS];", extra_cflags=flags), None)).library
+    with pytest.raises(WentToStock):
+        await slim_only.build(specify("int a[Storage];", extra_cflags=["-DStorage=4"]), None)
+
+
 async def test_extensions_of_one_name_stay_apart(specify, compiled):
     specs = [specify(function(f"x = x + {n};"), functions=["f"], extra_cflags=[""]) for n in (1, 2)]
     modules = [await compiled(spec) for spec in specs]

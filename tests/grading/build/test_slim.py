@@ -1,9 +1,5 @@
-"""The slim headers and the runtime behave as PyTorch's own.
+"""The slim headers and the runtime behave as PyTorch's own."""
 
-RLKERNEL_TEST_STOCK=1 runs the same expectations against the stock headers.
-"""
-
-import os
 import weakref
 from pathlib import Path
 
@@ -12,14 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-STOCK = bool(os.environ.get("RLKERNEL_TEST_STOCK"))
-
 
 @pytest.fixture(scope="module")
 async def api(specify, compiled):
     source = (Path(__file__).parent / "host_api.cpp").read_text()
-    flags = ["-fopenmp", *(["-fno-rtti -frtti"] if STOCK else [])]
-    return await compiled(specify(source, extra_cflags=flags), fast=not STOCK)
+    return await compiled(specify(source, extra_cflags=["-fopenmp"]))
 
 
 @pytest.fixture
@@ -142,6 +135,12 @@ def test_tensors_keep_their_identity_and_are_not_leaked(api):
     references = [weakref.ref(result.untyped_storage()) for result in results]
     del tensor, results
     assert not any(reference() is not None for reference in references)
+
+
+def test_a_blob_shares_its_memory(api):
+    x = torch.zeros(2, 4).add_(7).add_(1)
+    corner = api.borrowed(x)
+    assert (corner.tolist(), corner.data_ptr(), corner.is_inference()) == ([8, 2], x.data_ptr(), True)
 
 
 def test_cpp_exceptions_reach_python(api):

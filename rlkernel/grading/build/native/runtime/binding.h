@@ -163,6 +163,14 @@ bool is_tuple_or_list(Object* object) { return PyTuple_Check(object) || PyList_C
 Object* item(Object* tuple, size_t index) { return PyTuple_GET_ITEM(tuple, index); }
 void drop(Object* object) { Py_XDECREF(object); }
 
+Scope* release_interpreter() {
+  struct Released : Scope {
+    ~Released() override { PyEval_RestoreThread(state); }
+    PyThreadState* state = PyEval_SaveThread();
+  };
+  return new Released;
+}
+
 Object* items(Object* object, size_t& count) {
   if (!PySequence_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object)) return nullptr;
   Object* tuple = checked(PySequence_Tuple(object));

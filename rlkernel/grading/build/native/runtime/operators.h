@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/from_blob.h>
 
 #include "tensors.h"
 
@@ -73,6 +74,13 @@ void call(Operator& op, const Value* arguments, size_t count, Value* results) {
   for (size_t index = 0; index < count; ++index) stack.push_back(boxed(arguments[index]));
   static_cast<c10::OperatorHandle*>(found)->callBoxed(stack);
   for (c10::IValue& result : stack) *results++ = unboxed(std::move(result));
+}
+
+Handle from_blob(void* data, const Value& sizes, const Value& strides, int8_t type, const Value& device) {
+  auto options = c10::dtype(static_cast<c10::ScalarType>(type));
+  if (device.kind == Value::Device) options = options.device(real(device.device));
+  if (strides.kind == Value::None) return owned(at::from_blob(data, list<int64_t>(sizes), options));
+  return owned(at::from_blob(data, list<int64_t>(sizes), list<int64_t>(strides), options));
 }
 
 void free_list(const Value& tensors) { delete[] static_cast<const Handle*>(tensors.items); }

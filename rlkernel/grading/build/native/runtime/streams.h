@@ -25,6 +25,7 @@ Scope* enter_cuda_device(Place device) { return new Held<c10::cuda::CUDAGuard>(r
 Scope* enter_stream(const Stream& stream) { return new Held<c10::cuda::CUDAStreamGuard>(real(stream).unwrap()); }
 int8_t current_device() { return c10::cuda::current_device(); }
 int8_t device_count() { return c10::cuda::device_count(); }
+void set_device(int8_t device) { c10::cuda::set_device(device); }
 cudaDeviceProp* device_properties(int8_t device) { return at::cuda::getDeviceProperties(device); }
 cublasContext* cublas_handle() { return at::cuda::getCurrentCUDABlasHandle(); }
 cublasLtContext* cublas_lt_handle() { return at::cuda::getCurrentCUDABlasLtHandle(); }

@@ -5,6 +5,7 @@
 #include <ATen/core/TensorBase.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/Scalar.h>
 
 #include "../slim/bridge.h"
@@ -59,6 +60,8 @@ int8_t scalar_type(const Handle& tensor) { return static_cast<int8_t>(real(tenso
 int8_t layout(const Handle& tensor) { return static_cast<int8_t>(real(tensor).layout()); }
 Place device(const Handle& tensor) { return place(real(tensor).device()); }
 bool is_on(const Handle& tensor, int8_t type) { return type ? real(tensor).is_cuda() : real(tensor).is_cpu(); }
+bool is_dense(const Handle& tensor) { return real(tensor).is_non_overlapping_and_dense(); }
+int64_t version(const Handle& tensor) { return real(tensor)._version(); }
 bool requires_grad(const Handle& tensor) { return real(tensor).requires_grad(); }
 void set_requires_grad(const Handle& tensor, bool wanted) { real(tensor).set_requires_grad(wanted); }
 
@@ -121,6 +124,7 @@ void fail(Failure kind, const char* message) {
 void warn(const char* message) { TORCH_WARN(message); }
 
 Scope* enter_grad_mode(bool enabled) { return new Held<c10::AutoGradMode>(enabled); }
+Scope* enter_inference_mode(bool enabled) { return new Held<c10::InferenceMode>(enabled); }
 Scope* enter_device(Place device) { return new Held<c10::DeviceGuard>(real(device)); }
 void leave(Scope* scope) { delete scope; }
 

@@ -3,6 +3,7 @@
 
 #include "boxing.h"
 #include "dispatch.h"
+#include "irange.h"
 
 namespace c10 {
 inline namespace slim {
@@ -13,6 +14,10 @@ struct AutoGradMode : private rlkernel::Guard {
 
 struct NoGradGuard : AutoGradMode {
   NoGradGuard() : AutoGradMode(false) {}
+};
+
+struct InferenceMode : private rlkernel::Guard {
+  InferenceMode(bool enabled = true) : Guard(rlkernel::enter_inference_mode(enabled)) {}
 };
 
 struct DeviceGuard : private rlkernel::Guard {
@@ -35,6 +40,17 @@ inline namespace slim {
 
 inline std::optional<Device> device_of(const Tensor& tensor) {
   return tensor.defined() ? std::optional<Device>(tensor.device()) : std::nullopt;
+}
+
+inline Tensor from_blob(void* data, IntArrayRef sizes, OptionalIntArrayRef strides, const TensorOptions& options) {
+  using rlkernel::Argument;
+  const auto type = static_cast<int8_t>(options.dtype().toScalarType());
+  const auto made = rlkernel::from_blob(data, Argument(sizes), Argument(strides), type, Argument(options.device_opt()));
+  return rlkernel::variable(Tensor::adopt(made), options.requires_grad());
+}
+
+inline Tensor from_blob(void* data, IntArrayRef sizes, const TensorOptions& options = {}) {
+  return from_blob(data, sizes, std::nullopt, options);
 }
 
 inline int64_t numel(const Tensor& tensor) { return tensor.numel(); }

@@ -25,6 +25,8 @@
 #if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ >= 13
 #define RLKERNEL_WITH_THRUSTS_HEADERS
 #include <cfloat>
+namespace cuda {}
+namespace thrust {}
 #endif
 
 #include "bridge.h"

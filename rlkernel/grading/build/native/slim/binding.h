@@ -36,6 +36,10 @@ inline namespace slim {
 
 struct none {};
 
+struct gil_scoped_release : private rlkernel::Guard {
+  gil_scoped_release() : Guard(rlkernel::python::release_interpreter()) {}
+};
+
 struct arg_v {
   const char* name;
   rlkernel::python::Object* fallback;

@@ -59,11 +59,14 @@ int8_t suggest_memory_format(const Handle& tensor, bool exact);
 Place device(const Handle& tensor);
 bool is_on(const Handle& tensor, int8_t device_type);
 bool is_contiguous(const Handle& tensor, int8_t format);
+bool is_dense(const Handle& tensor);
+int64_t version(const Handle& tensor);
 bool requires_grad(const Handle& tensor);
 void set_requires_grad(const Handle& tensor, bool wanted);
 Handle contiguous(const Handle& tensor, int8_t format);
 constexpr int8_t kAnyType = -1;
 void* data(const Handle& tensor, int8_t type, bool writable);
+Handle from_blob(void* data, const Value& sizes, const Value& strides, int8_t type, const Value& device);
 // Converts as c10::Scalar does, refusing an overflow.
 void convert(const Value& scalar, int8_t type, void* out);
 
@@ -82,6 +85,7 @@ void warn(const char* message);
 // One of PyTorch's guards, alive until `leave`.
 struct Scope;
 Scope* enter_grad_mode(bool enabled);
+Scope* enter_inference_mode(bool enabled);
 Scope* enter_device(Place device);
 void leave(Scope* scope);
 
@@ -105,6 +109,7 @@ Scope* enter_cuda_device(Place device);
 Scope* enter_stream(const Stream& stream);
 int8_t current_device();
 int8_t device_count();
+void set_device(int8_t device);
 cudaDeviceProp* device_properties(int8_t device);
 cublasContext* cublas_handle();
 cublasLtContext* cublas_lt_handle();
@@ -127,6 +132,7 @@ bool is_tuple_or_list(Object* object);
 Object* items(Object* object, size_t& count);
 Object* item(Object* tuple, size_t index);
 void drop(Object* object);
+Scope* release_interpreter();
 
 // These give new references, and `put` takes one over.
 Object* make(const Value& value);

@@ -1,8 +1,7 @@
 // Stands in for c10/cuda/CUDAStream.h.
 #pragma once
 
-#include "cuda_exception.h"
-#include "options.h"
+#include "cuda_functions.h"
 
 namespace c10::cuda {
 inline namespace slim {
@@ -16,7 +15,7 @@ class CUDAStream {
   int64_t id() const { return stream_.id; }
   DeviceIndex device_index() const { return stream_.device; }
   Device device() const { return Device(kCUDA, stream_.device); }
-  void synchronize() const { C10_CUDA_CHECK(cudaStreamSynchronize(stream_.raw)); }
+  void synchronize() const { stream_synchronize(stream_.raw); }
   bool operator==(const CUDAStream& other) const { return id() == other.id() && device_index() == other.device_index(); }
   bool operator!=(const CUDAStream& other) const { return !(*this == other); }
 
@@ -34,8 +33,6 @@ inline CUDAStream getStreamFromPool(bool high_priority = false, DeviceIndex devi
 // PyTorch reads a number as a priority, not as a flag.
 CUDAStream getStreamFromPool(int priority, DeviceIndex device = -1) = delete;
 inline void setCurrentCUDAStream(CUDAStream stream) { rlkernel::set_current_stream(stream.boxed()); }
-inline DeviceIndex current_device() { return rlkernel::current_device(); }
-inline DeviceIndex device_count() { return rlkernel::device_count(); }
 
 }  // namespace slim
 }  // namespace c10::cuda

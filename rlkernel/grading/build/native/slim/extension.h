@@ -1,9 +1,8 @@
 // Stands in for torch/extension.h.
 #pragma once
 
+#include "all.h"
 #include "binding.h"
-#include "parallel.h"
-#include "types.h"
 
 namespace py = pybind11;
 

@@ -80,6 +80,8 @@ class Tensor {
   Layout layout() const { return static_cast<Layout>(rlkernel::layout(handle_)); }
   Device device() const { return Device::of(rlkernel::device(handle_)); }
   DeviceIndex get_device() const { return device().index(); }
+  bool is_non_overlapping_and_dense() const { return rlkernel::is_dense(handle_); }
+  int64_t _version() const { return rlkernel::version(handle_); }
   bool is_cuda() const { return rlkernel::is_on(handle_, static_cast<int8_t>(kCUDA)); }
   bool is_cpu() const { return rlkernel::is_on(handle_, static_cast<int8_t>(kCPU)); }
   TensorOptions options() const { return TensorOptions(scalar_type()).device(device()).layout(layout()); }

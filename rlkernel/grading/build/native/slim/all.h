@@ -1,0 +1,5 @@
+// Stands in for torch/all.h.
+#pragma once
+
+#include "parallel.h"
+#include "types.h"
