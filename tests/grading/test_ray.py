@@ -74,7 +74,7 @@ async def test_killing_one_of_two_nodes_loses_no_verdict_and_doubles_none(cluste
         with pytest.raises(MachineError, match="no node with a free GPU"):
             await grader.start("cuda")
         await grader.start("cpp")
-        await asyncio.to_thread(cluster.add_node, num_cpus=1)
+        cluster.add_node(num_cpus=1)
         await until(lambda: grader.stats()["stations"] == 2)  # the node that joined is used
 
         run = asyncio.ensure_future(
