@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 from rlkernel.errors import PromptTooLong, RlkernelError, UsageError
 from rlkernel.policy.checkpoint import Checkpoint
@@ -112,6 +113,7 @@ class Generator:
 def _load_model(checkpoint: Checkpoint, device: torch.device) -> Any:
     if checkpoint.adapter and find_spec("peft") is None:
         raise UsageError("a LoRA adapter needs peft: pip install 'rlkernel[train]'")
+    disable_progress_bar()  # it would be drawn over the run's own
     # Most CPUs only emulate half precision.
     dtype = "auto" if device.type == "cuda" else torch.float32
     model: Any = AutoModelForCausalLM.from_pretrained(checkpoint.base, dtype=dtype)
