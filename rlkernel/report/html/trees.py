@@ -10,7 +10,7 @@ from rlkernel.data.journal import Journal
 from rlkernel.report.html.ledger import Ledger
 from rlkernel.report.html.nodes import Node, Nodes, fastest_first, winner
 
-MAX_TREE_NODES = 1_500
+MAX_TREE_NODES = 600
 MAX_PAGE_NODES = 50_000
 
 
