@@ -63,6 +63,8 @@ class Subset:
     rows: int
     schema: pa.Schema
     notes: list[str]
+    # `datasets` caches a local folder by its name and its card's header, so the header must change with the rows.
+    sha256: str | None = None
 
 
 def dataset_card(
