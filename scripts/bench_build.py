@@ -25,6 +25,7 @@ from rlkernel.grading.sandbox.commands import Commands
 WANTED_SPEEDUP = 15
 TIME_TOLERANCE = 0.05
 COLD_BUILDS = 3
+CALLS = 5  # in one sample
 WORKERS = 2  # as ninja, which compiles a stock extension's two files at once
 
 HOST = """
@@ -94,18 +95,18 @@ async def build_fast(spec, architecture, folder):
 
 
 def call_ms(modules, x):
-    """The median time of a call for each module, taking turns."""
+    """The best time of a call for each module, taking turns, since other work on the machine only adds to it."""
     drain = torch.cuda.synchronize if x.is_cuda else lambda: None
     samples = [[] for _ in modules]
-    for _ in range(100):
+    for _ in range(200):
         for module, times in zip(modules, samples, strict=True):
             drain()
             start = time.perf_counter()
-            for _ in range(10):
+            for _ in range(CALLS):
                 module.rms_norm(x, 1e-6)
             drain()
-            times.append((time.perf_counter() - start) * 100)
-    return [statistics.median(times) for times in samples]
+            times.append((time.perf_counter() - start) * 1000 / CALLS)
+    return [min(times) for times in samples]
 
 
 def main():

@@ -35,7 +35,7 @@ def needs_no_proof(error: Diagnostic) -> bool:
 
 def is_kernels_own(error: Diagnostic, codes: Mapping[str, str], stock: Vocabulary, slim: Vocabulary) -> bool:
     """`codes` are the files that the compiler read, without comments."""
-    if not (error.in_own_file and error.file in codes):
+    if not (error.in_own_file and error.file and error.file in codes):
         return False
     message, text = (part.replace('"', "'") for part in (error.message, error.text))
     if found := _NO_MEMBER.match(message):
