@@ -15,6 +15,7 @@ from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.dispatch import Dispatcher
 from rlkernel.grading.requests import read_token
+from rlkernel.grading.sandbox.jail import require_sandbox
 from rlkernel.grading.server import Server, ServerConfig
 from rlkernel.types import Backend, Rules
 
@@ -29,6 +30,8 @@ def run(config: Config) -> None:
         raise UsageError("serve grades by itself, so it takes no grader.url; say where it listens with host= and port=")
     token = read_token(config.grader.token_env)
     check_exposure(config.host, token, config.grader.token_env)
+    if config.grader.sandbox and config.grader.name == "local":
+        require_sandbox()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # Each waiting client holds a descriptor.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -54,6 +54,8 @@ class _Line(RuleOverrides):
         if not isinstance(line, dict):
             return line
         line = {key.strip().lower(): value for key, value in line.items()}
+        for key in line.keys() & Rules.model_fields.keys():
+            line[key] = line[key].strip().lower() if isinstance(line[key], str) else line[key]
         for key in line.keys() - cls.model_fields.keys():
             if close := difflib.get_close_matches(key, Rules.model_fields, n=1, cutoff=0.85):
                 raise ValueError(f"unknown key {key!r} (did you mean {close[0]!r}?)")

@@ -77,7 +77,7 @@ async def test_pairs_are_all_in_flight_at_once(grade, remote):
 
 
 async def test_a_listing_may_be_saved_any_way_and_be_of_any_length(grade):
-    lines = [{"problem": "../p.py", "kernel": "../k/a.py", "id": 7, "backend": "cpp", "note": "mine"}]
+    lines = [{"problem": "../p.py", "kernel": "../k/a.py", "id": 7, "Backend": "CPP ", "note": "mine"}]
     lines += [{"problem": "../p.py", "kernel": "../k/b.py"}] * 2
     write({"lists/pairs.jsonl": "\ufeff" + ("\r\n" + " " * 2**20 + "\r\n").join(map(json.dumps, lines))})
     await grade("pairs=lists/pairs.jsonl", "out=out.jsonl")
