@@ -54,7 +54,7 @@ def is_kernels_own(error: Diagnostic, codes: Mapping[str, str], stock: Vocabular
     statement = f"{_statement(lines, error.line)}\n{error.expanded}"
     used = {qualified or member for qualified, member in _API_WORD.findall(statement)}
     about_library = _ABOUT_LIBRARY.search(text) and not _TENSOR_FOR_POINTER.match(message)
-    return not about_library and used & stock.words <= _EXACT
+    return not about_library and "rlkernel" not in error.expanded and used & stock.words <= _EXACT
 
 
 def _statement(lines: list[str], number: int) -> str:

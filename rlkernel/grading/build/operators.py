@@ -99,7 +99,8 @@ def _factories(torch: Path) -> dict[str, str]:
     factories: dict[str, str] = defaultdict(str)
     for name, parameters, arguments in _FACTORY.findall(text):
         if _expressible(parameters):
-            factories[name] += f"inline at::Tensor {name}({parameters}) {{ return rlkernel::variable({arguments}); }}\n"
+            head = f"inline at::Tensor {name}({_rewritten(parameters)})"
+            factories[name] += f"{head} {{ return rlkernel::variable({arguments}); }}\n"
     return dict(factories)
 
 
