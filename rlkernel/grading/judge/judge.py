@@ -165,12 +165,14 @@ class Judge:
         assert self._private
         slots = random.SystemRandom().sample(range(len(results)), min(len(results), _CHECKED_CALLS))
         chosen = {slot: [output.clone() for output in self._outputs(self._private, results[slot])] for slot in slots}
+        start = time.thread_time()
         times, answers = self._time_baseline()
+        overhead_ms = (time.thread_time() - start) * 1e3 - sum(times)
         faults = (
             self._check_timed(slot, outputs, self._outputs(self._private, answers[slot]))
             for slot, outputs in chosen.items()
         )
-        return {"times_ms": times, "fault": next(filter(None, faults), None)}
+        return {"times_ms": times, "overhead_ms": overhead_ms, "fault": next(filter(None, faults), None)}
 
     def _check_timed(self, slot: int, outputs: list[Tensor], answer: list[Tensor]) -> str | None:
         """Agreeing with the baseline is enough, and cheap. Only a disagreement needs the truth."""

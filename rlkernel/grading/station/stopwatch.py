@@ -16,7 +16,7 @@ from rlkernel.types import Status
 _TIGHT = 0.01
 _CLEARLY_SLOW = 0.5
 _LEAST_BATCHES, _MOST_BATCHES = 5, 40
-_BUDGET_SECONDS = 0.25
+_BUDGET_SECONDS, _LONG_SECONDS = 0.25, 2.0
 _LONG_CALL_MS = 500.0  # needs no warm-up, and two samples will do
 _LONGEST_BATCH_MS = 50.0
 _REHEARSALS = 4
@@ -53,7 +53,9 @@ class Stopwatch:
             answer = self.judge.call("answer", batch.results)
             if answer["fault"]:
                 raise Rejected(Status.WRONG, f"The checks passed, but a timed call was wrong. {answer['fault']}")
-            spent_ms = clock_ms - overhead_ms[count] * (1 + _OVERHEAD_SLACK) - _BATCH_SLACK_MS
+            # A CPU's pace changes with its other work. The judge has just taken the same steps, at the present pace.
+            present_ms = 0.0 if self.gpu else answer["overhead_ms"] + overhead_ms[1]
+            spent_ms = clock_ms - max(overhead_ms[count], present_ms) * (1 + _OVERHEAD_SLACK) - _BATCH_SLACK_MS
             return batch.times_ms, answer["times_ms"], spent_ms * (1 - _TIME_SLACK) / count
 
         *first, rough_ms = sample(1)
@@ -111,10 +113,10 @@ class Stopwatch:
 
 def _enough(samples: Samples, floor_ms: float, seconds: float) -> bool:
     timing = samples.timing()
-    if len(samples) >= _MOST_BATCHES or seconds > 8 * _BUDGET_SECONDS:
-        return True
     if floor_ms > timing.kernel_ms:  # one undisturbed batch clears an honest kernel
-        return False
+        return len(samples) >= _MOST_BATCHES or (len(samples) >= 2 * _LEAST_BATCHES and seconds > _LONG_SECONDS)
+    if len(samples) >= _MOST_BATCHES or seconds > _LONG_SECONDS:
+        return True
     if len(samples) >= 3 and timing.interval[1] < _CLEARLY_SLOW:
         return True
     return len(samples) >= _LEAST_BATCHES and (samples.sampling_margin() < _TIGHT or seconds > _BUDGET_SECONDS)
