@@ -184,10 +184,12 @@ def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, monkeypatch):
         train(config.model_copy(update={"seed": 1}))
     assert train(config) == train(config)
     assert saves == [1, 2, 3, 3, 4]
+    (config.out / "training_record.json").unlink()  # as if stopped between the last step and the end
+    assert train(config).stages[-1].steps == 4
     torch.testing.assert_close(weights(config.out), weights(tmp_path / "whole"))
     logs = list(config.out.glob("wandb/offline-run-*/*.wandb"))
     assert len({log.name for log in logs}) == 1
-    assert all(b"rewards/margins" in log.read_bytes() for log in logs)
+    assert sum(b"rewards/margins" in log.read_bytes() for log in logs) == 2
     assert train(config.model_copy(update={"steps": 5, "wandb": WandbConfig()})).stages[-1].steps == 5
     with pytest.raises(UsageError, match="has taken 5 steps"):
         train(config)

@@ -1,10 +1,12 @@
 """Streams runs into a view's folder."""
 
+import hashlib
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -87,9 +89,10 @@ class _Export:
             template_strips_reasoning=bool(self._chat and self._chat.rescued),
             provenance=self._provenance,
         )
-        card = dataset_card(
-            f"rlkernel view: {config.view}", [view_subset(manifest, "default", DATA_NAME)], self._provenance
-        )
+        with (folder / DATA_NAME).open("rb") as data:
+            digest = hashlib.file_digest(data, "sha256").hexdigest()
+        subset = replace(view_subset(manifest, "default", DATA_NAME), sha256=digest)
+        card = dataset_card(f"rlkernel view: {config.view}", [subset], self._provenance)
         (folder / "README.md").write_text(card, encoding="utf-8")
         (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
         return manifest
@@ -102,8 +105,7 @@ class _Export:
         if config.view != "kernels":
             return iter(examples)
         if config.verify:
-            shortlists = [list(islice(pool, count + standalone.SPARES)) for pool in pools]
-            examples = standalone.verified(shortlists, count, config.grader, self._left_out)
+            examples = standalone.verified(pools, count, config.grader, self._left_out)
         return standalone.write_files(examples, folder)
 
     def _fitting(self, pool: Pool) -> Iterator[Example]:

@@ -3,46 +3,43 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+from anyio.from_thread import start_blocking_portal
 
 from rlkernel.data.views.choose import Example
 from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.errors import MachineError, UsageError
-from rlkernel.grading.client import run_blocking
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.fanout import gather
 from rlkernel.types import Grader, Rules, Status
 
 KERNELS_NAME = "kernels"
-SPARES = 2  # for each problem, to stand in for winners that fail with the stock headers
 
+_AT_ONCE = 64  # problems
 _WITHOUT = "name a machine that can with grader.url=, or export unchecked files with verify=false"
 
 
 def verified(
-    shortlists: list[list[Example]], count: int, config: GraderConfig, left_out: Counter[str]
-) -> list[Example]:
-    """Of each list, the first `count` that are still correct when built with the stock headers."""
-
-    async def first_of(shortlist: list[Example], grader: Grader) -> list[Example]:
-        passed: list[Example] = []
-        for example in shortlist:
-            if len(passed) == count:
-                break
-            if not example.columns["fast_build"] or await _passes(example.columns, grader):
-                passed.append(Example(example.columns | {"fast_build": False}, example.replies))
-            else:
-                left_out["kernels that fail with the stock headers"] += 1
-        return passed
-
-    async def check_all() -> list[list[Example]]:
-        async with open_grader(config.model_copy(update={"fast_build": False})) as grader:
-            return await gather(first_of(shortlist, grader) for shortlist in shortlists)
-
+    ranked: Iterator[Iterator[Example]], count: int, config: GraderConfig, left_out: Counter[str]
+) -> Iterator[Example]:
+    """Of each problem's kernels, the first `count` that are still correct when built with the stock headers."""
+    opening = open_grader(config.model_copy(update={"fast_build": False}))
     try:
-        return [example for passed in run_blocking(check_all()) for example in passed]
+        with start_blocking_portal() as portal, portal.wrap_async_context_manager(opening) as grader:
+            wanted: dict[Iterator[Example], int] = {}
+            while wanted := wanted | dict.fromkeys(islice(ranked, _AT_ONCE - len(wanted)), count):
+                wave = {kernels: example for kernels in wanted if (example := next(kernels, None))}
+                passed = portal.call(gather, [_passes(example.columns, grader) for example in wave.values()])
+                for (kernels, example), passes in zip(wave.items(), passed, strict=True):
+                    left_out["kernels that fail with the stock headers"] += not passes
+                    if passes:
+                        wanted[kernels] -= 1
+                        yield Example(example.columns | {"fast_build": False}, example.replies)
+                wanted = {kernels: wanted[kernels] for kernels in wave if wanted[kernels]}
     except MachineError as error:
         raise MachineError(f"cannot check the kernels with the stock headers ({error}): {_WITHOUT}") from error
 
@@ -62,6 +59,8 @@ def write_files(examples: Iterable[Example], folder: Path) -> Iterator[Example]:
 
 
 async def _passes(row: dict[str, Any], grader: Grader) -> bool:
+    if not row["fast_build"]:
+        return True
     rules = Rules(**{name: row[name] for name in RULE_COLUMNS})
     verdict = await grader.grade(row["problem"], row["code"], rules)
     if verdict.fast_build:
