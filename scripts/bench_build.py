@@ -21,6 +21,7 @@ from rlkernel.grading.build.builder import Builder
 from rlkernel.grading.build.intercept import intercept, load_extension, load_runtime
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.sandbox.commands import Commands
+from rlkernel.grading.sandbox.jail import cuda_home
 
 WANTED_SPEEDUP = 15
 TIME_TOLERANCE = 0.05
@@ -37,7 +38,7 @@ torch::Tensor rms_norm(torch::Tensor x, double eps) {
 }
 """
 CUDA = """
-#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAStream.h>
 #include <torch/extension.h>
 
 __global__ void rms_norm_kernel(const float* __restrict__ x, float* __restrict__ out, int width, float eps) {
@@ -117,6 +118,7 @@ def main():
     if gpu and not torch.cuda.is_available():
         sys.exit("cuda needs a GPU")
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja
+    cpp_extension.CUDA_HOME = str(cuda_home()) if gpu else None  # so that both use one toolkit
     architecture = "sm_{}{}".format(*torch.cuda.get_device_capability()) if gpu else None
     options = SOURCES[backend] | {"functions": ["rms_norm"], "extra_cflags": ["-O3"], "extra_cuda_cflags": ["-O3"]}
     stock_load_inline = cpp_extension.load_inline

@@ -61,7 +61,8 @@ def parse_errors(output: str, files: Mapping[str, str]) -> list[Diagnostic]:
         places = (
             (file.removeprefix("./"), int(a or b)) for file, a, b in _PLACE.findall(error.text[: 10 * _SCANNED_CHARS])
         )
-        error.file, error.line = next((place for place in places if place[0] in files), (None, 0))
+        callers = ((file, int(number)) for number, file in re.findall(r"at line (\d+) of (\S+)", error.text))
+        error.file, error.line = next((place for place in (*places, *callers) if place[0] in files), (None, 0))
     return errors
 
 

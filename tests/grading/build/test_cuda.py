@@ -9,14 +9,14 @@ HOPPER = r"""
 #include <cudaTypedefs.h>
 __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
 __global__ void hoard(float* x, int n) {
-  float kept[64];
+  float kept[200];
 #pragma unroll
-  for (int i = 0; i < 64; ++i) kept[i] = x[i];
+  for (int i = 0; i < 200; ++i) kept[i] = x[i];
   for (int step = 0; step < n; ++step)
 #pragma unroll
-    for (int i = 0; i < 64; ++i) kept[i] = kept[i] * kept[(i + 7) % 64] + x[step];
+    for (int i = 0; i < 200; ++i) kept[i] = kept[i] * kept[(i + 7) % 200] + x[step];
 #pragma unroll
-  for (int i = 0; i < 64; ++i) x[i] = kept[i];
+  for (int i = 0; i < 200; ++i) x[i] = kept[i];
 }
 void* encoder() { return reinterpret_cast<void*>(&cuTensorMapEncodeTiled); }
 """
@@ -58,10 +58,21 @@ async def test_the_assemblers_errors_are_final(specify, builder):
     assert "sm_70" in build.notes[0]
 
 
-async def test_a_missing_include_is_final(specify, builder):
-    build = await builder.build(specify("", "void f() { at::cuda::getCurrentCUDAStream(); }"), "sm_90")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("void f() { at::cuda::getCurrentCUDAStream(); }", 'no member "getCurrentCUDAStream"'),
+        ("__global__ void k(float* x) { x[idx] = FLT_MAX; }", '"idx" is undefined'),
+        ("__global__ void k(float*, int); void f(torch::Tensor x) { k<<<1, 1>>>(x.data_ptr<float>()); }", "too few"),
+        ("__global__ void k(int n) { __shared__ float tile[n]; }", "variable length array"),
+        ('void f(at::Tensor x) { AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {}); }', "tensor.scalar_type()"),
+    ],
+)
+async def test_the_kernels_own_errors_are_final(specify, builder, source, message):
+    build = await builder.build(specify("", source), "sm_90")
     assert (build.library, build.fast) == (None, True)
     assert build.errors.startswith("cuda.cu:4: error: ")
+    assert message in build.errors
 
 
 @pytest.mark.gpu
