@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 JOURNAL_NAME = "journal.sqlite"
 LOCK_NAME = "journal.lock"
 BUSY_TIMEOUT_S = 120
+COMMIT_DELAY_S = 0.005
 
 
 class Database:
@@ -23,6 +24,7 @@ class Database:
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection = connection
         self._path = path
+        self._commits = 0
         self._failure: MachineError | None = None
 
     def execute(self, sql: str, *values: Any) -> list[sqlite3.Row]:
@@ -37,11 +39,16 @@ class Database:
 
     def commit(self) -> None:
         self.execute("COMMIT" if self._connection.in_transaction else "")
+        self._commits += 1
 
     async def saved(self) -> None:
-        """Returns once all that was written is on disk. Tasks that are ready together share one commit."""
-        await asyncio.sleep(0)
-        self.commit()
+        """Returns once all that was written is on disk. Tasks that come within a moment share one commit."""
+        commits = self._commits
+        try:
+            await asyncio.sleep(COMMIT_DELAY_S)
+        finally:
+            if self._commits == commits:
+                self.commit()
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from rlkernel.search.prompts import SHORTEST
 from rlkernel.search.tasks import Gate, Halt, Priority, Stop
 from rlkernel.types import Message, Policy, Prompt, Reply
 
+Render = Callable[[int], list[Message]]  # given how many steps to shorten the prompt by
+
 
 @dataclass(frozen=True)
 class Question:
@@ -21,7 +23,7 @@ class Question:
     purpose: Literal["ideas", "kernel"]
     problem_hash: str
     priority: Priority
-    render: Callable[[int], list[Message]]  # given how many steps to shorten it by
+    render: Render
 
 
 class Caller:

@@ -1,12 +1,12 @@
 """The rollout loop, for one problem. Every step first looks in the journal, so running it again resumes it."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from rlkernel.data.records import Branch
 from rlkernel.data.writer import JournalWriter
 from rlkernel.search.budget import Budget
-from rlkernel.search.calls import Caller, Question
+from rlkernel.search.calls import Caller, Question, Render
 from rlkernel.search.config import SearchConfig
 from rlkernel.search.grades import Grades
 from rlkernel.search.history import History
@@ -109,7 +109,8 @@ class Rollout:
         if not attempts:
             ideas = await self._propose(brief, branch, groups[0]) if branch.ideas else []
             attempts = self._add_attempts(branch, groups, ideas, parent)
-        await together(partial(self._sample, attempt, brief) for attempt in attempts)
+        render = cache(partial(self.shared.prompter.kernel, brief))  # the kernels of one idea share a prompt
+        await together(partial(self._sample, attempt, partial(render, attempt.idea)) for attempt in attempts)
 
     async def _propose(self, brief: Brief, branch: Branch, group_id: str) -> list[Idea]:
         problem_hash, last = self.problem.hash, self.history.rounds_done
@@ -145,16 +146,15 @@ class Rollout:
             self.journal.add_attempt(attempt)
         return attempts
 
-    async def _sample(self, attempt: Attempt, brief: Brief | None) -> None:
-        """Takes an attempt from wherever it stands to its verdict. A starting kernel needs no `brief`."""
+    async def _sample(self, attempt: Attempt, render: Render | None) -> None:
+        """Takes an attempt from wherever it stands to its verdict. A starting kernel needs no prompt."""
         if attempt.verdict or attempt.excluded:
             return
-        if brief and attempt.code is None and not await self._write(attempt, brief):
+        if render and attempt.code is None and not await self._write(attempt, render):
             return
         await self.shared.grades.grade(self.problem, attempt.id, self.priority)
 
-    async def _write(self, attempt: Attempt, brief: Brief) -> bool:
-        render = partial(self.shared.prompter.kernel, brief, attempt.idea)
+    async def _write(self, attempt: Attempt, render: Render) -> bool:
         reply = await self.shared.caller.ask(Question(attempt.id, "kernel", self.problem.hash, self.priority, render))
         code, fault = read_kernel(reply)
         if code:
