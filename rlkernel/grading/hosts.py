@@ -9,7 +9,6 @@ import gc
 import os
 import pickle
 import pkgutil
-import shutil
 import signal
 import socket
 import struct
@@ -24,7 +23,7 @@ from unittest.mock import patch
 
 from rlkernel.errors import MachineError
 from rlkernel.grading.sandbox.confine import adopt_orphans, die_with_parent
-from rlkernel.grading.sandbox.jail import Jail
+from rlkernel.grading.sandbox.jail import Jail, remove_scratch
 
 Notify = Callable[[Any], None]
 _HEADER = struct.Struct("<Q")
@@ -86,7 +85,7 @@ class Host:
             for writer in self._writers:
                 writer.close()
             await asyncio.gather(process.wait(), *self._calls)
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            remove_scratch(self._scratch)
 
     async def _exchange(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, message: Any, on_event: Notify
@@ -177,7 +176,7 @@ def _main(descriptors: list[int]) -> None:
             with suppress(ChildProcessError):
                 while True:
                     os.wait()
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove_scratch(scratch)
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()

@@ -12,7 +12,7 @@ from rlkernel.errors import MachineError
 from rlkernel.grading.build.types import BuildSpec
 from rlkernel.grading.config import GRADER_VERSION
 from rlkernel.grading.fanout import gather
-from rlkernel.grading.jobs import Hardware, Job, Station, Workshop, problem_key
+from rlkernel.grading.jobs import Hardware, Job, Scouted, Station, Workshop, problem_key
 from rlkernel.grading.memo import Memo
 from rlkernel.grading.requests import check_size
 from rlkernel.types import Rules, Status, Verdict, Vetting, content_hash
@@ -133,7 +133,10 @@ class Scheduler:
         async def scout(workshop: Workshop) -> Any:
             return await workshop.scout(job.problem, job.kernel, job.rules, architecture)
 
-        scouted = await self._at_workshop(scout)
+        try:
+            scouted = await self._at_workshop(scout)
+        except MachineError:  # the runner will ask for what it needs
+            scouted = Scouted()
         job, specs = replace(job, files=scouted.files), scouted.specs[:MAX_EXTENSIONS]
         while len(job.builds) + len(specs) <= MAX_EXTENSIONS:
             job = await self._with_builds(job, specs, architecture, seconds)
@@ -222,7 +225,7 @@ class Scheduler:
 
     async def _work(self, station: Station) -> None:
         key, streak = None, 0
-        failed: list[_Errand] = []  # here, since the last success
+        failed: deque[_Errand] = deque(maxlen=_TRIES**2)  # here, since the last success
         try:
             while True:
                 errand = await self._take(key if streak < _STREAK else None)
@@ -236,8 +239,9 @@ class Scheduler:
                     self._retry(errand, error)
                     failed.append(errand)
                     key = None  # its next errand is another problem's, and this one goes to whoever is free first
-                    # A station is at fault, and not its jobs, if one problem after another fails there.
-                    if len({one.key for one in failed}) >= _TRIES or len(failed) >= _TRIES**2:
+                    # One problem after another has failed here. The last station is kept for as long as it starts.
+                    suspect = len({one.key for one in failed}) >= _TRIES or len(failed) >= _TRIES**2
+                    if suspect and len(self._stations) > 1:
                         raise
                     await station.start()
                 else:

@@ -33,6 +33,7 @@ def divide(config: GraderConfig, gpu: bool) -> tuple[list[Share], list[int]]:
     # Graders that share a machine should not all time on its first core.
     turn = os.getpid() % len(cores)
     cores = cores[turn:] + cores[:turn]
+    cores = cores if gpu else cores[::-1]  # nor should two back ends of one grader
     roomy = gpu and len(cores) >= _ROOMY_CORES * len(cards)
     each = threads + (2 if roomy else 0)
     rest = cores[each * len(cards) :] or cores

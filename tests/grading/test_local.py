@@ -136,3 +136,31 @@ async def test_it_outlives_its_own_processes_and_leaves_nothing(cache_dir, tmp_p
         started = set(psutil.Process().children(recursive=True)) - before
     assert started and not [process for process in started if process.is_running()]
     assert not list(tmp_path.iterdir())
+
+
+async def test_problems_of_one_length_are_not_confused(grader):
+    forwards = [f"x * {factor}" for factor in range(2, 7)]
+    await asyncio.gather(*(grader.vet(problem(forward), CPP) for forward in forwards))
+    verdicts = await asyncio.gather(*(grader.grade(problem(forward), kernel(forward), CPP) for forward in forwards))
+    assert all(verdict.correct for verdict in verdicts)
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [("x.relu_() * 2", "torch.rand(64, 256)"), ("x.relu() * 2", "torch.empty(64, 256).uniform_(0, 2)")],
+    ids=["in place", "drawn in place"],
+)
+async def test_signed_inputs_reach_the_kernel(grader, forward, inputs):
+    assert (await grader.grade(problem(forward, inputs), kernel("x * 2"), LENIENT)).status is Status.WRONG
+
+
+async def test_timed_inputs_are_signed(grader):
+    counting = "import itertools; calls = itertools.count()"
+    shortcut = kernel("x.relu() if next(calls) < 8 else x.clone()", counting)
+    verdict = await grader.grade(problem("x.relu()"), shortcut, LENIENT)
+    assert (verdict.status, "timed call" in verdict.feedback) == (Status.WRONG, True)
+
+
+async def test_endlessly_nested_folders_get_a_verdict(grader):
+    nesting = "import os\nfor _ in range(1200): os.mkdir('d'); os.chdir('d')\nraise SystemExit"
+    assert (await grader.grade(problem(), nesting, CPP)).status is Status.RUNTIME_ERROR

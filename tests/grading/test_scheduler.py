@@ -87,7 +87,8 @@ async def test_a_job_that_always_fails_is_no_verdict_on_the_kernel_and_is_not_re
 
 
 async def test_with_no_card_left_grading_raises(scheduler):
-    await scheduler.add_station(ScriptedStation(fail))
+    await scheduler.add_station(station := ScriptedStation(fail))
+    station.start = lambda: fail(None)
     with pytest.raises(MachineError, match="fell off the bus"):
         await asyncio.gather(*(scheduler.grade(f"p{n}", "k", RULES) for n in range(5)))
 

@@ -1,6 +1,6 @@
 """Loads a problem or a kernel, under the same settings in judge and runner."""
 
-import importlib.util
+import linecache
 import os
 import random
 import sys
@@ -37,10 +37,11 @@ def load_program(source: str, name: str) -> ModuleType:
     """Imports `source` from a real file in the working folder, which Triton and tracebacks need."""
     path = Path(f"{name}.py").absolute()
     path.write_text(source.removeprefix("\ufeff"), encoding="utf-8", errors="replace")
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    sys.modules[name] = module = ModuleType(name)
+    module.__file__ = str(path)
+    # Not `import`: its bytecode cache takes two files of one size, written in the same second, for the same.
+    linecache.cache.pop(str(path), None)
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -49,22 +49,21 @@ class Judge:
         return key in self._problems
 
     def vet(self, key: str, problem: str, rules: dict[str, Any], kinds: list[str]) -> dict[str, Any]:
-        """Gives a plan, or a fault."""
-        for last_try in (False, True):
-            try:
-                self._admit(key, problem, Rules(**rules), kinds)
-                return {"plan": self._plan.model_dump()}
-            except BadProblem as error:
-                return {"fault": f"The reference {error}."}
-            except torch.OutOfMemoryError:
-                if last_try:
-                    break
-            except (Exception, SystemExit) as error:
-                self._device.drain()  # a fault that has spoilt the device ends this judge
-                unusable = isinstance(error, Unportable | LazyResult)
-                return {"fault": f"The reference {'is unusable' if unusable else 'fails'}: {programs.explain(error)}"}
-            self._forget(keep=0)
-        return {"fault": f"The reference does not fit in the memory of this device ({self._device.name})."}
+        """Gives a plan, or a fault. Where memory ran out, it drops the other problems, so a second try may work."""
+        try:
+            self._admit(key, problem, Rules(**rules), kinds)
+            return {"plan": self._plan.model_dump()}
+        except BadProblem as error:
+            return {"fault": f"The reference {error}."}
+        except torch.OutOfMemoryError:
+            pass  # its traceback holds the memory until this block is left
+        except (Exception, SystemExit) as error:
+            self._device.drain()  # a fault that has spoilt the device ends this judge
+            unusable = isinstance(error, Unportable | LazyResult)
+            return {"fault": f"The reference {'is unusable' if unusable else 'fails'}: {programs.explain(error)}"}
+        self._forget(keep=0)
+        fault = f"The reference does not fit in the memory of this device ({self._device.name})."
+        return {"fault": fault, "out_of_memory": True}
 
     def time_alone(self) -> float:
         """The baseline's time, as it is taken beside a candidate."""
@@ -144,7 +143,9 @@ class Judge:
             drawn = self._reference.inputs.draw(self._reference.timed_kind)
             self._inputs.append(self._private.write(drawn, slot * plan.input_bytes, (slot + 1) * plan.input_bytes))
             self._staged.append(drawn if self._reference.mutates else self._private.read(self._inputs[-1]))
+            del drawn
         self._device.drain()
+        self._device.trim()
         return self._inputs
 
     def reveal(self) -> None:
@@ -178,12 +179,17 @@ class Judge:
         """Agreeing with the baseline is enough, and cheap. Only a disagreement needs the truth."""
         kind = self._reference.timed_kind
         scales = [numerics.magnitude(output) or 1.0 for output in answer]
-        if Case([], answer, [output.dtype for output in answer], scales, self._reference.bounds[kind]).accepts(outputs):
+        baseline = Case([], answer, [output.dtype for output in answer], scales, self._reference.bounds[kind])
+        if baseline.accepts(outputs):
             return None
         try:
             return _compare(outputs, self._reference.solve(self._staged[slot], kind)).fault
         except BadProblem:
             return None
+        except torch.OutOfMemoryError:
+            pass
+        finding = _compare(outputs, baseline)  # two outputs that are each within a bound are within two of each other
+        return finding.fault if finding.usage > 2 else None
 
     def _time_baseline(self) -> tuple[list[float], list[Description]]:
         assert self._private
@@ -258,11 +264,13 @@ def _compare(outputs: list[Tensor], case: Case) -> Finding:
     index = max(range(len(errors)), key=lambda i: errors[i].usage(case.bounds[i]))
     error, bound = errors[index], case.bounds[index]
     if error.usage(bound) > 1:
-        sizes = f"relative RMS error {error.rms:.2g} (bound {bound.rms:.2g}), "
-        sizes += f"worst element {error.worst:.2g} (bound {bound.worst:.2g})"
-        fault = f"Output {index} has {sizes}. " + numerics.locate(
-            outputs[index], case.truths[index], case.scales[index], bound
-        )
+        fault = f"Output {index} differs. "
+        if outputs[index].is_floating_point():
+            fault = (
+                f"Output {index} has relative RMS error {error.rms:.2g} (bound {bound.rms:.2g}), "
+                f"worst element {error.worst:.2g} (bound {bound.worst:.2g}). "
+            )
+        fault += numerics.locate(outputs[index], case.truths[index], case.scales[index], bound)
     return Finding(
         fault=fault,
         usage=error.usage(bound),

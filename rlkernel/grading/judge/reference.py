@@ -179,8 +179,10 @@ class Reference:
     def _vet_as_written(self) -> None:
         inputs = self.inputs.draw("original")
         given = map_tensors(torch.clone, inputs)
+        versions = [tensor._version for tensor in tensors(given)]
         result = settle(self.seeded(*given))
-        self.mutates = not all(map(same_bits, tensors(inputs), tensors(given)))
+        written = versions != [tensor._version for tensor in tensors(given)]  # though these values may not show it
+        self.mutates = written or not all(map(same_bits, tensors(inputs), tensors(given)))
         del given
         first = numerics.as_outputs(result, self.device.place)
         if not any(output.numel() for output in first):
@@ -222,9 +224,10 @@ class Reference:
                 torch.empty(t.shape, dtype=d, device="meta") for t, d in zip(case.truths, case.dtypes, strict=True)
             ]
             self.output_bytes = max(self.output_bytes, packed_bytes(typed))
-            # Timed calls need inputs on which one draw's answer is not also another's.
+            # Timed calls need inputs on which one draw's answer is not also another's. Signed ones are best, since
+            # a kernel could look at a few values and take a short cut where they are all positive.
             others = (self.run(self.changed, self.inputs.draw(kind)) for _ in range(3))
-            if not self.timed_kind and sum(not case.accepts(other) for other in others) >= 2:
+            if (not self.timed_kind or kind == "signed") and sum(not case.accepts(other) for other in others) >= 2:
                 self.timed_kind = kind
             if packed_bytes([case.inputs, case.truths]) * len(kinds) <= keep_bytes:
                 self.kept[kind] = case

@@ -1,7 +1,6 @@
 """Forks a confined process, and calls the methods of one object in it."""
 
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -16,7 +15,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from rlkernel.grading.sandbox.channel import Channel
 from rlkernel.grading.sandbox.confine import confine, die_with_parent
 from rlkernel.grading.sandbox.group import POLL_SECONDS, Group
-from rlkernel.grading.sandbox.jail import Jail, Limits
+from rlkernel.grading.sandbox.jail import Jail, Limits, remove_scratch
 
 _STOP_SECONDS = 30
 Cause = Literal["raised", "died", "timeout", "limit", "garbled"]
@@ -128,7 +127,7 @@ class Child:
                 os.waitpid(-self.group.leader, 0)
         self.channel.close()
         self._output.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        remove_scratch(self.scratch)
 
     def _status(self, events: int) -> "os.waitid_result | None":
         return os.waitid(os.P_PID, self.group.leader, events | os.WNOHANG | os.WNOWAIT)

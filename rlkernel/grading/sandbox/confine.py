@@ -18,6 +18,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
+_PR_SET_DUMPABLE = 4
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
@@ -59,6 +60,7 @@ _SIGNALLING: _Calls = {
 }
 _OTHER: _Calls = {
     "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "prlimit64": (302, 261), "fcntl": (72, 25),
+    "prctl": (157, 167),
 }
 # fmt: on
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -151,6 +153,10 @@ def _filter() -> list[_Step]:
         (_OTHER["connect"], [fail(ENOENT)]),
         (_OTHER["prlimit64"], [*require(0, 0), allow]),
         (_OTHER["fcntl"], [(_LOAD, 0, 0, 24), (_IF_EQUAL, 0, 1, 10), fail(EPERM), allow]),  # F_SETSIG, as for timers
+        (
+            _OTHER["prctl"],
+            [(_LOAD, 0, 0, 16), (_IF_EQUAL, 0, 1, _PR_SET_DUMPABLE), fail(0), allow],
+        ),  # hides its threads
     ]
     if _landlock_abi() < _SCOPED_ABI:
         rules += [(call, [*require(0, os.getpid()), allow]) for call in _SIGNALLING.values()]

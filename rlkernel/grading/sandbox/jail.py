@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import site
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -63,6 +64,12 @@ class Jail:
         path = os.pathsep.join([sysconfig.get_path("scripts"), inherited.get("PATH", os.defpath)])
         home = str(self.scratch)
         return inherited | {"PATH": path, "HOME": home, "TMPDIR": home, "USER": "rlkernel", "LC_ALL": "C.UTF-8"}
+
+
+def remove_scratch(folder: Path) -> None:
+    """Unlike `shutil.rmtree`, copes with folders that are nested without end or cannot be read."""
+    script = 'rm -rf -- "$0" || { chmod -R u+rwx -- "$0" && rm -rf -- "$0"; }'
+    subprocess.run(["/bin/sh", "-c", script, folder], stderr=subprocess.DEVNULL, check=False)
 
 
 def require_sandbox() -> None:

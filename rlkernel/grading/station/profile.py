@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlkernel.grading.device.programs import TRITON_CACHE
 from rlkernel.grading.jobs import Job
 from rlkernel.grading.messages import Launch, Trace
 from rlkernel.grading.sandbox.child import Child
@@ -34,9 +35,9 @@ class Profile:
 
 
 def profile_gpu(runner: Child, inputs: Any, job: Job) -> Profile:
-    launches = [
-        (launch, _is_own(launch, job)) for launch in parsed(runner, list[Launch], runner.call("launches", inputs))
-    ]
+    recorded = parsed(runner, list[Launch], runner.call("launches", inputs))
+    triton_kernels = {file.stem for file in runner.scratch.glob(f"{TRITON_CACHE}/*/*.cubin")}
+    launches = [(launch, _is_own(launch, job, triton_kernels)) for launch in recorded]
     # Clearing an output is part of making it, whoever does so.
     counted = [(launch, own) for launch, own in launches if own or "FillFunctor" not in launch.symbol]
     total_ms = sum(launch.ms for launch, _ in counted)
@@ -48,18 +49,20 @@ def profile_gpu(runner: Child, inputs: Any, job: Job) -> Profile:
     )
 
 
-def _is_own(launch: Launch, job: Job) -> bool:
+def _is_own(launch: Launch, job: Job, triton_kernels: set[str]) -> bool:
     if launch.symbol.startswith("_ZN2at6native"):
         return False
     if not job.rules.libraries and _TEMPLATE_LIBRARIES.match(launch.symbol):
         return False
     if any(launch.symbol.encode(errors="replace") in (build.library or b"") for build in job.builds.values()):
         return True
-    name = re.escape(launch.name.partition("<")[0].rpartition("::")[2])  # compiled by Triton or NVRTC
-    return bool(name and re.search(rf"\b(def|void)\s+(__launch_bounds__\([^)]*\)\s*)?{name}\s*\(", job.kernel))
+    name = re.escape(launch.name.partition("<")[0].rpartition("::")[2])
+    if launch.symbol in triton_kernels:  # torch.compile's are among them, but not in the file
+        return bool(re.search(rf"\bdef\s+{name}\b", job.kernel))
+    return not job.builds and bool(re.search(rf"__global__[^;{{}}]{{0,200}}\b{name}\s*\(", job.kernel))  # by NVRTC
 
 
-def profile_cpu(runner: Child, inputs: Any, trace: Trace, kernel_ms: float) -> Profile:
+def profile_cpu(runner: Child, inputs: Any, job: Job, trace: Trace, kernel_ms: float) -> Profile:
     """Stops the runner at random moments, and looks whose code each of its threads is in."""
     addresses: list[int] = []
     try:
@@ -67,8 +70,9 @@ def profile_cpu(runner: Child, inputs: Any, trace: Trace, kernel_ms: float) -> P
             if len(addresses) < _SAMPLES:
                 addresses += _sample(runner, inputs)
         mappings = _code_mappings(runner)
-    except PermissionError:  # this machine, or the kernel, forbids a look at its threads
-        return Profile(0.0 if trace.compute_ops else None, True, [])
+    except PermissionError:  # Yama can forbid a look at its threads
+        built = any(build.library for build in job.builds.values())
+        return Profile(0.0 if trace.compute_ops or not built else None, built, [])
     own_files = {file for _, file in mappings if file.startswith(f"{runner.scratch}/") and RUNTIME_FILE not in file}
     own, libraries = 0, Counter[str]()
     for address in addresses:

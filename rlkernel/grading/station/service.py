@@ -78,7 +78,7 @@ class StationService:
 
     def _try_twice(self, job: Job) -> tuple[Verdict, bool]:
         """The verdict, and whether memory ran out. A judge that fails twice with one candidate is its fault."""
-        for _ in range(2):
+        for last_try in (False, True):
             start = time.monotonic()
             vetted = self._vetted(job.problem, job.rules)
             if isinstance(vetted, str):
@@ -91,6 +91,9 @@ class StationService:
                 failure = error
                 self._crew.dismiss_runner(wait=True)
                 self._crew.dismiss_judge()
+                continue
+            if trial.out_of_memory and not last_try:  # the runner before it may not yet have let go of its memory
+                self._crew.dismiss_runner(wait=True)
                 continue
             facts = {"precision": vetted.plan.precision, "stage_seconds": trial.seconds}
             return verdict.model_copy(update=facts), trial.out_of_memory
@@ -139,6 +142,9 @@ class StationService:
                 raise MachineError(f"the judge could not start: {failure}") from failure
             try:
                 reply = judge.call("vet", key, problem, rules.model_dump(), kinds)
+                if reply.get("out_of_memory"):
+                    self._crew.dismiss_runner(wait=True)
+                    reply = judge.call("vet", key, problem, rules.model_dump(), kinds)
                 if "fault" in reply:
                     return str(reply["fault"]).encode(errors="replace").decode()
                 with self._crew.quiet():

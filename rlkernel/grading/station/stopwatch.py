@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from rlkernel.grading.machine import waited_ms
 from rlkernel.grading.messages import Batch, Plan
 from rlkernel.grading.sandbox.child import Child, ChildFailed
@@ -97,9 +99,8 @@ class Stopwatch:
 
     def _on_cpu(self, inputs: list[Any]) -> tuple[Any, float]:
         """Time spent waiting for a core that another program holds is left out, but never time spent computing."""
-        members = self.runner.group.members()
-        leader = self.runner.group.leader
-        computed_before_ms, waited_before_ms = _computed_ms(members), waited_ms(leader) + waited_ms(os.getpid())
+        group, leader = self.runner.group, self.runner.group.leader
+        computed_before_ms, waited_before_ms = _computed_ms(group.members()), waited_ms(leader) + waited_ms(os.getpid())
         self.judge.call("reveal")
         start = time.perf_counter()
         self.runner.resume()
@@ -108,7 +109,7 @@ class Stopwatch:
         self.runner.pause()
         self.judge.call("collect")
         wall_ms -= waited_ms(leader) + waited_ms(os.getpid()) - waited_before_ms
-        return reply, max(wall_ms, (_computed_ms(members) - computed_before_ms) / self.threads)
+        return reply, max(wall_ms, (_computed_ms(group.members()) - computed_before_ms) / self.threads)
 
 
 def _enough(samples: Samples, floor_ms: float, seconds: float) -> bool:
@@ -125,6 +126,8 @@ def _enough(samples: Samples, floor_ms: float, seconds: float) -> bool:
 def _computed_ms(pids: list[int]) -> float:
     seconds = 0.0
     for pid in pids:
-        with suppress(OSError):
+        with suppress(OSError, psutil.Error):
             seconds += time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
+            times = psutil.Process(pid).cpu_times()
+            seconds += times.children_user + times.children_system
     return seconds * 1e3

@@ -199,7 +199,10 @@ class Trial:
                 }
             if finding.fault:
                 self._refuse_late_result()
-                raise Rejected(Status.WRONG, _wrong(kind, finding.fault, bool(offer["wanted"]), unmatched))
+                earlier = "An earlier call was right, so suspect these values or state kept between calls. " * (
+                    index > 0
+                )
+                raise Rejected(Status.WRONG, earlier + _wrong(kind, finding.fault, bool(offer["wanted"]), unmatched))
         return traces
 
     def _refuse_late_result(self) -> None:
@@ -222,7 +225,7 @@ class Trial:
         if self._crew.gpu:
             profile = profile_gpu(self._runner, inputs, self._job)
         else:
-            profile = profile_cpu(self._runner, inputs, trace, timing.kernel_ms)
+            profile = profile_cpu(self._runner, inputs, self._job, trace, timing.kernel_ms)
         self._runner.pause()
         self._runner.check()
         self._found["custom_share"] = profile.custom_share
