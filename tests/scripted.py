@@ -47,14 +47,13 @@ def ideas(seed, count=4):
 
 
 def by_content(messages):
-    """A reply that depends only on the prompt's text."""
+    """A reply that depends only on the prompt's text. The first idea of a list always works."""
     seed = hashlib.sha256(json.dumps(messages).encode()).hexdigest()[:12]
     if "numbered list" in messages[-1]["content"]:
         return ideas(seed)
     draw = random.Random(seed)
-    return fenced(
-        draw.choice(["wrong", *(f"{draw.uniform(1, 3):.3f} {draw.uniform(1, 3):.3f}" for _ in range(3))]), seed
-    )
+    fails = draw.random() < 0.3 and not re.search(r"x0\b", messages[-1]["content"])
+    return fenced("wrong" if fails else f"{draw.uniform(1, 3):.3f} {draw.uniform(1, 3):.3f}", seed)
 
 
 class ScriptedPolicy:

@@ -68,10 +68,10 @@ def start(tmp_path):
     def start(name, model, *more, max_file_bytes=resource.RLIM_INFINITY):
         arguments = [
             *("collect", f"run_dir={tmp_path / name}", "problems=folder", f"problems.path={tmp_path / 'problems'}"),
-            *("search.rounds=5", "search.ideas=3", "search.variants=2", f"grader.url={grader_url}", "grace_s=0.05"),
+            *("search.rounds=7", "search.ideas=3", "search.variants=2", f"grader.url={grader_url}", "grace_s=0.05"),
             *("policy=openai", "policy.model=scripted", f"policy.base_url={model.url}", *model.price_overrides),
             *(f"policy.concurrency={CONCURRENCY}", "policy.timeout_s=2", "policy.backoff_s=0", "policy.max_tokens=200"),
-            *("policy.paid_retries=6", *more),
+            *("policy.paid_retries=6", "search.patience=null", *more),
         ]
         started.append(processes.Process(target=run_limited, args=(arguments, max_file_bytes)))
         started[-1].start()
