@@ -16,6 +16,7 @@ JOURNAL_NAME = "journal.sqlite"
 LOCK_NAME = "journal.lock"
 BUSY_TIMEOUT_S = 120
 COMMIT_DELAY_S = 0.005
+CACHE_KB = 64_000  # holds the indexes of a large run
 
 
 class Database:
@@ -84,6 +85,7 @@ def _prepare(connection: sqlite3.Connection, path: Path, *, write: bool, create:
     connection.row_factory = sqlite3.Row
     # A write-ahead log needs shared memory, which a network file system does not give.
     connection.executescript("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
+    connection.execute(f"PRAGMA cache_size = -{CACHE_KB}")
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, from a later rlkernel: upgrade to read it")
