@@ -164,3 +164,10 @@ async def test_timed_inputs_are_signed(grader):
 async def test_endlessly_nested_folders_get_a_verdict(grader):
     nesting = "import os\nfor _ in range(1200): os.mkdir('d'); os.chdir('d')\nraise SystemExit"
     assert (await grader.grade(problem(), nesting, CPP)).status is Status.RUNTIME_ERROR
+
+
+async def test_infinities_by_design_must_be_matched(grader):
+    masked = "x.masked_fill(torch.ones_like(x).triu(1).bool(), {})"
+    for value, status in [("-torch.inf", Status.OK), ("torch.inf", Status.WRONG), ("-1e30", Status.WRONG)]:
+        verdict = await grader.grade(problem(masked.format("-torch.inf")), kernel(masked.format(value)), LENIENT)
+        assert verdict.status is status, verdict.feedback

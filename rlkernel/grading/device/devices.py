@@ -8,7 +8,7 @@ import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter, process_time
+from time import perf_counter, process_time, sleep
 
 import torch
 
@@ -16,6 +16,7 @@ from rlkernel.grading.device import driver
 from rlkernel.grading.machine import memory_bytes, waited_ms
 
 MAX_CALLS = 16  # in one timed batch
+_SETTLE_SECONDS = 0.15
 Mapping = tuple[int, Callable[[], None]]  # an address, and how to unmap it
 
 
@@ -70,6 +71,9 @@ class Cpu:
     def trim(self) -> None:
         pass
 
+    def leave_free(self, size: int) -> None:
+        pass
+
 
 class Gpu:
     place = torch.device("cuda", 0)
@@ -111,6 +115,12 @@ class Gpu:
         """Hands cached memory back where it is enough to matter to the other process on the card."""
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > self.memory_bytes() // 10:
             torch.cuda.empty_cache()
+
+    def leave_free(self, size: int) -> None:
+        """For use before timing. Calls that closely follow the release of gigabytes run slow, so it is a last resort."""
+        if size > self.batch_bytes and torch.cuda.mem_get_info()[0] < size:
+            torch.cuda.empty_cache()
+            sleep(_SETTLE_SECONDS)
 
 
 Device = Cpu | Gpu

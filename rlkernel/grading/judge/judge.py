@@ -145,7 +145,7 @@ class Judge:
             self._staged.append(drawn if self._reference.mutates else self._private.read(self._inputs[-1]))
             del drawn
         self._device.drain()
-        self._device.trim()
+        self._device.leave_free(plan.slot_bytes)
         return self._inputs
 
     def reveal(self) -> None:

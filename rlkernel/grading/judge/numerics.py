@@ -46,11 +46,13 @@ def _chunks(*whole: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def magnitude(tensor: Tensor) -> float:
-    """The root mean square, without the underflow that would hide a tiny output."""
+    """The root mean square, without the underflow that would hide a tiny output. Infinities count as zeros."""
     if not tensor.is_floating_point() or not tensor.numel():
         return 1.0
     peak = max(abs(float(extreme)) for extreme in tensor.aminmax())
-    if not 0 < peak < math.inf:
+    if peak == math.inf:
+        return magnitude(tensor.masked_fill(tensor.isinf(), 0))
+    if not peak > 0:
         return peak
     squares = sum((_widen(chunk) / peak).square_().sum().double() for (chunk,) in _chunks(tensor))
     return peak * math.sqrt(float(squares) / tensor.numel())
@@ -66,6 +68,15 @@ def _elementwise(output: Tensor, truth: Tensor, scale: float) -> tuple[Tensor, T
     return difference, difference / truth.abs().add_(scale)
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() and tensor.numel()) or all(map(math.isfinite, map(float, tensor.aminmax())))
+
+
+def _without_shared_infinities(output: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    shared = truth.isinf() & (output == truth)
+    return output.masked_fill(shared, 0), truth.masked_fill(shared, 0)
+
+
 def measure(output: Tensor, truth: Tensor, scale: float) -> Error:
     if not truth.numel():
         return Error(0.0, 0.0)
@@ -77,6 +88,8 @@ def measure(output: Tensor, truth: Tensor, scale: float) -> Error:
         parts.append(torch.stack([torch.linalg.vector_norm(difference.div_(scale)), relative.max()]))
     norms, worsts = zip(*torch.stack(parts).tolist(), strict=True)
     if not all(map(math.isfinite, norms)):
+        if any(bool((b.isinf() & (a == b)).any()) for a, b in _chunks(output, truth)):
+            return measure(*_without_shared_infinities(output, truth), scale)
         return Error(math.inf, math.inf)
     return Error(math.hypot(*norms) / math.sqrt(truth.numel()), max(worsts))
 
@@ -117,7 +130,7 @@ def passes_official_check(outputs: list[Tensor], reference: list[Tensor], precis
 def locate(output: Tensor, truth: Tensor, scale: float, limit: Error) -> str:
     """Where and how an output is wrong, in a few sentences."""
     if truth.is_floating_point():
-        masks = [~(_elementwise(*chunks, scale=scale)[1] <= limit.worst) for chunks in _chunks(output, truth)]
+        masks = [~(_elementwise(a, b, scale)[1] <= limit.worst) & (a != b) for a, b in _chunks(output, truth)]
     else:
         masks = [a != b for a, b in _chunks(output, truth)]
     count = sum(int(mask.count_nonzero()) for mask in masks)

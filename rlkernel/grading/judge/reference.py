@@ -75,6 +75,7 @@ class Reference:
         change_weights(self.changed)
 
         self.mutates = False
+        self._has_infinities = False  # by design, as in a mask: it has them on its own inputs, and no NaN
         self.input_bytes = self.output_bytes = 0
         self.kept: dict[str, Case] = {}
         self.bounds: dict[str, list[Error]] = {}
@@ -105,6 +106,8 @@ class Reference:
     def solve(self, inputs: list[Any], kind: str, model: nn.Module | None = None) -> Case:
         model = self.changed if model is None else model
         truths = self._truth(model, inputs)
+        if not (self._has_infinities or all(map(numerics.is_finite, truths))):
+            raise BadProblem("gives NaN or infinity")
         scales = self._scales(model, truths, kind)
         outputs = self.run(model, inputs)
         dtypes = [output.dtype for output in outputs]
@@ -197,6 +200,7 @@ class Reference:
         if all(math.isfinite(numerics.magnitude(output)) for output in first):
             if all(all(map(same_bits, first, other)) for other in others):
                 raise BadProblem("is constant: it gives the same output whatever the inputs")
+            self._has_infinities = not all(map(numerics.is_finite, first))
             del first
             self.solve(inputs, "original", self.seeded)
 

@@ -52,7 +52,9 @@ def record_launches(call: Callable[[], Any]) -> list[Launch]:
 
 def _summarise(symbol: bytes, records: list[list[int]]) -> Launch:
     _, registers, _, _, *sizes, static, dynamic, local = max(records, key=lambda fields: fields[3] - fields[2])
-    name = torch._C._demangle(symbol.decode(errors="replace")).replace("(anonymous namespace)::", "")
+    name = symbol.decode(errors="replace")
+    if name.startswith("_Z"):  # a plain name can pass for a mangled type: "rs" is "short restrict"
+        name = torch._C._demangle(name).replace("(anonymous namespace)::", "")
     return Launch(
         symbol=symbol.decode(errors="replace"),
         name=name.removeprefix("void ").partition("(")[0][:80],
