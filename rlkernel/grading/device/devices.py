@@ -117,7 +117,7 @@ class Gpu:
             torch.cuda.empty_cache()
 
     def leave_free(self, size: int) -> None:
-        """For use before timing. Calls that closely follow the release of gigabytes run slow, so it is a last resort."""
+        """A last resort before timing: calls that closely follow the release of gigabytes run slow."""
         if size > self.batch_bytes and torch.cuda.mem_get_info()[0] < size:
             torch.cuda.empty_cache()
             sleep(_SETTLE_SECONDS)
