@@ -71,7 +71,8 @@ class Host:
         streams = await self._free.get()
         task = asyncio.create_task(self._exchange(*streams, (method, arguments), on_event))
         self._calls.add(task)
-        task.add_done_callback(lambda _: (self._calls.remove(task), self._free.put_nowait(streams)))
+        task.add_done_callback(self._calls.remove)
+        task.add_done_callback(lambda _: self._free.put_nowait(streams))
         succeeded, value = await asyncio.shield(task)
         if not succeeded:
             raise MachineError(value)

@@ -201,7 +201,7 @@ class Scheduler:
             while not errand.result.done():
                 await self._await_any(self._stations)
                 await asyncio.wait([errand.result], timeout=1)
-            return errand.result.result()  # type: ignore[no-any-return]
+            return errand.result.result()
         finally:
             errand.result.cancel()
 
@@ -215,7 +215,7 @@ class Scheduler:
             while not self._waiting:
                 self._news.clear()
                 await self._news.wait()
-            key = preferred if preferred in self._waiting else next(iter(self._waiting))
+            key = preferred if preferred and preferred in self._waiting else next(iter(self._waiting))
             errand = self._waiting[key].popleft()
             self._waiting.move_to_end(key)
             if not self._waiting[key]:

@@ -42,7 +42,8 @@ def timed_calls(
     gc.disable()
     try:
         device.begin_batch()
-        for arguments, region, interval in zip(inputs, regions, device.intervals, strict=False):
+        for index, (arguments, region) in enumerate(zip(inputs, regions, strict=True)):
+            interval = device.intervals[index]
             device.flush_cache()
             interval.start()
             result = settle(model(*arguments))

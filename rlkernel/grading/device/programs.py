@@ -81,7 +81,7 @@ def disable_functional_dropout() -> None:
     ) -> torch.Tensor:
         return attention(query, key, value, attn_mask, 0.0, *rest, **options)
 
-    nn.functional.scaled_dot_product_attention = without_dropout  # type: ignore[assignment]
+    nn.functional.scaled_dot_product_attention = without_dropout
 
 
 def _no_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:

@@ -83,8 +83,8 @@ def measure(output: Tensor, truth: Tensor, scale: float) -> Error:
     if not truth.is_floating_point():
         return Error(sum(int((a != b).count_nonzero()) for a, b in _chunks(output, truth)) / truth.numel(), 0.0)
     parts = []
-    for chunks in _chunks(output, truth):
-        difference, relative = _elementwise(*chunks, scale=scale)
+    for got, expected in _chunks(output, truth):
+        difference, relative = _elementwise(got, expected, scale)
         parts.append(torch.stack([torch.linalg.vector_norm(difference.div_(scale)), relative.max()]))
     norms, worsts = zip(*torch.stack(parts).tolist(), strict=True)
     if not all(map(math.isfinite, norms)):
