@@ -8,11 +8,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from rlkernel.cli.grade import printable
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.doctor import Check, examine
 from rlkernel.policy import PolicyConfig
 from rlkernel.policy.doctor import examine_policy
+from rlkernel.report.progress import printable
 from rlkernel.types import Backend, Record
 
 

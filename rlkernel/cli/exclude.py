@@ -4,7 +4,7 @@ from pydantic import Field
 
 from rlkernel.data.dataset import write_dataset
 from rlkernel.data.writer import write_journal
-from rlkernel.search.config import UserPath
+from rlkernel.files import UserPath
 from rlkernel.types import Record
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import sys
 import time
 from contextlib import redirect_stdout
@@ -13,13 +12,14 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rlkernel.errors import UsageError
+from rlkernel.files import UserPath
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.pairs import Pair, listed_pairs, matched_pairs
 from rlkernel.grading.requests import to_json
 from rlkernel.grading.results import ResultsFile, Summary, grade_pairs, summarise, unfinished
 from rlkernel.problems import read_source
-from rlkernel.search.config import UserPath
+from rlkernel.report.progress import printable
 from rlkernel.types import Backend, Record, Rules, Verdict
 
 
@@ -123,8 +123,3 @@ def _describe_summary(summary: Summary, out: Path) -> str:
 
 def _table(rows: dict[str, str]) -> str:
     return "\n".join(f"{label:<13}{value}" for label, value in rows.items())
-
-
-def printable(text: str) -> str:
-    """Feedback quotes what a kernel printed, which must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

@@ -8,10 +8,10 @@ from rlkernel.data.records import RunInfo
 from rlkernel.data.summary import Summary, summarize
 from rlkernel.data.writer import write_journal
 from rlkernel.errors import UsageError
+from rlkernel.files import UserPath
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.report.progress import overview
-from rlkernel.search.config import UserPath
 from rlkernel.search.regrade import Only, regrade
 from rlkernel.types import Record
 

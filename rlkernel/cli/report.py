@@ -3,8 +3,8 @@
 from pydantic import ConfigDict, Field
 
 from rlkernel.data.views.config import Several
+from rlkernel.files import UserPath
 from rlkernel.report.html.page import DEFAULT_CODE_MB, REPORT_NAME, write_report
-from rlkernel.search.config import UserPath
 from rlkernel.types import Record
 
 

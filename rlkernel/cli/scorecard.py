@@ -10,12 +10,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlkernel.cli.grade import printable
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.scorecard.canary import set_canary_variable
 from rlkernel.grading.scorecard.case import MAX_FEEDBACK_CHARS, Case, select_cases
 from rlkernel.grading.scorecard.run import Result, run_cases, with_tight_limits
+from rlkernel.report.progress import printable
 from rlkernel.types import Backend, Record, Rules
 
 

@@ -11,9 +11,9 @@ from rich.text import Text
 from rlkernel.cli.terminal import output
 from rlkernel.data.journal import Journal, read_journal
 from rlkernel.errors import UsageError
+from rlkernel.files import UserPath
 from rlkernel.problems.selection import select
 from rlkernel.report.progress import plain
-from rlkernel.search.config import UserPath
 from rlkernel.search.history import speedup_of
 from rlkernel.types import Attempt, Record, Verdict
 

@@ -7,8 +7,8 @@ from pydantic import Field
 from rlkernel.cli.terminal import output
 from rlkernel.data.journal import read_journal
 from rlkernel.data.summary import summarize
+from rlkernel.files import UserPath
 from rlkernel.report.progress import overview
-from rlkernel.search.config import UserPath
 from rlkernel.types import Record
 
 

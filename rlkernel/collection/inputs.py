@@ -6,8 +6,8 @@ from pathlib import Path
 from rlkernel.collection.config import CollectConfig
 from rlkernel.data.journal import Journal
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, python_files
 from rlkernel.problems import load_problems, read_source
-from rlkernel.problems.files import python_files
 from rlkernel.types import Problem, content_hash
 
 
@@ -25,7 +25,7 @@ def load_inputs(config: CollectConfig, journal: Journal | None = None) -> Inputs
     """With the settings that `journal` last had, only what is on this machine is read again."""
     hashes = journal.selection(selection_key(config)) if journal and journal.has_results() else None
     path, start = config.problems.path, config.search.start
-    is_here = config.problems.name == "bundled" or bool(path and Path(path).expanduser().exists())
+    is_here = config.problems.name == "bundled" or bool(path and expand_home(path).exists())
     if journal and hashes and not is_here:
         problems = [journal.problem(problem_hash).problem for problem_hash in hashes]
     else:

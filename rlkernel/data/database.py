@@ -1,7 +1,6 @@
 """The SQLite file under a journal: its format version, its one writer, and commits that survive a crash."""
 
 import asyncio
-import fcntl
 import json
 import sqlite3
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import MachineError, UsageError
+from rlkernel.files import sole_writer
 
 FORMAT_VERSION = 1
 JOURNAL_NAME = "journal.sqlite"
@@ -61,7 +61,7 @@ def open_database(run_dir: Path, *, write: bool, create: bool = False) -> Iterat
         raise UsageError(f"{run_dir} is not a run: it has no {JOURNAL_NAME}")
     with ExitStack() as stack:
         if write:
-            stack.enter_context(_sole_writer(run_dir))
+            stack.enter_context(sole_writer(run_dir / LOCK_NAME))
         try:
             connection = stack.enter_context(closing(sqlite3.connect(path, timeout=BUSY_TIMEOUT_S)))
             _prepare(connection, path, write=write, create=create)
@@ -96,16 +96,3 @@ def _prepare(connection: sqlite3.Connection, path: Path, *, write: bool, create:
         connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION}; COMMIT")
     # A reader still opens the file for writing where it may, to roll back what a killed writer left half done.
     connection.execute(f"PRAGMA query_only = {not write}")
-
-
-@contextmanager
-def _sole_writer(run_dir: Path) -> Iterator[None]:
-    """The kernel drops this lock when its holder dies, so none is ever stale."""
-    with (run_dir / LOCK_NAME).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"{run_dir} is in use: another rlkernel is already writing to it") from None
-        except OSError as error:
-            raise MachineError(f"cannot lock {run_dir} ({error.strerror}): its file system needs flock") from error
-        yield

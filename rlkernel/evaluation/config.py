@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlkernel.collection import CollectConfig
-from rlkernel.search.config import UserPath
+from rlkernel.files import UserPath
 from rlkernel.types import content_hash
 
 MAX_SAMPLES = 256

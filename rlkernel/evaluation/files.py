@@ -1,19 +1,11 @@
-"""Writes a file in one step, so that a reader never sees half of it."""
+"""Writes tables that are safe to open in a spreadsheet."""
 
 import csv
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-
-def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="replace", newline="")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+from rlkernel.files import write_text
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:

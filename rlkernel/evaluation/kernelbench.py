@@ -10,8 +10,9 @@ from pathlib import Path
 
 from rlkernel.data.journal import Journal
 from rlkernel.errors import UsageError
-from rlkernel.evaluation.files import write_csv, write_text
+from rlkernel.evaluation.files import write_csv
 from rlkernel.evaluation.outcomes import attempts_of
+from rlkernel.files import expand_home, write_text
 from rlkernel.problems import read_source
 from rlkernel.types import Problem, Rules
 
@@ -46,7 +47,7 @@ def find_package(given: Path | None, problems_path: str | None) -> Path | None:
     if given:
         folders = [given / _PACKAGE, given]
     else:
-        near = Path(problems_path).expanduser().resolve() if problems_path else None
+        near = expand_home(problems_path).resolve() if problems_path else None
         folders = [root / _PACKAGE for root in (near, *near.parents[:2])] if near else []
         installed = importlib.util.find_spec("kernelbench")
         folders += map(Path, installed.submodule_search_locations or []) if installed else []

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rlkernel.errors import UsageError
-from rlkernel.evaluation.files import write_text
+from rlkernel.files import expand_home, write_text
 from rlkernel.grading.requests import explain
 from rlkernel.policy import PolicyConfig
 from rlkernel.problems.structure import fingerprint
@@ -59,7 +59,7 @@ def find_overlap(run_dir: Path, problems: Sequence[Problem]) -> Overlap | None:
 
 
 def _folders(policy: PolicyConfig) -> Iterator[Path]:
-    yield from (Path(name).expanduser() for name in (policy.model, policy.adapter) if name)
+    yield from (expand_home(name) for name in (policy.model, policy.adapter) if name)
     for member in filter(None, [policy.ideas, *policy.mix.values()]):
         yield from _folders(member)
 

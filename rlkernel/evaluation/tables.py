@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlkernel.evaluation.files import write_csv, write_text
+from rlkernel.evaluation.files import write_csv
 from rlkernel.evaluation.metrics import Difference, Estimate
 from rlkernel.evaluation.outcomes import CHECKS, Outcome
 from rlkernel.evaluation.scores import Metrics
+from rlkernel.files import write_text
 
 METRICS_NAME = "metrics.json"
 _NAMES = (METRICS_NAME, "metrics.csv", "problems.csv", "comparison.csv")

@@ -14,9 +14,9 @@ from rlkernel.data.writer import JournalWriter, write_journal
 from rlkernel.errors import UsageError
 from rlkernel.evaluation.config import MAX_SAMPLES, EvaluateConfig
 from rlkernel.evaluation.kernelbench import KERNEL_FILE, number_of, read_index
+from rlkernel.files import python_files
 from rlkernel.grading.connect import open_grader
 from rlkernel.problems import read_source
-from rlkernel.problems.files import python_files
 from rlkernel.problems.selection import natural_order
 from rlkernel.search.grades import Grades
 from rlkernel.search.resume import begin_run

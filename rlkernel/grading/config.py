@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rlkernel.files import UserPath
 from rlkernel.types import Backend, Baseline, Precision, Record, Rules
 
 # Raised whenever a change could alter a verdict, so that a run never mixes unlike results.
@@ -35,7 +36,7 @@ class GraderConfig(Record):
     threads: PositiveInt = Field(1, description="cores that kernel and baseline each get on cpp")
     builders: PositiveInt | None = Field(None, description="builds at once; default from cores and memory")
     fast_build: bool = Field(True, description="false: always build with the stock headers")
-    cache_dir: Path = Field(default_factory=_default_cache_dir, description="holds the build cache")
+    cache_dir: UserPath = Field(default_factory=_default_cache_dir, description="holds the build cache")
     cache_gb: PositiveFloat = Field(10, description="size limit of the build cache")
     truth_share: float = Field(0.25, ge=0, le=0.9, description="of a device's memory, for problems and their truth")
 

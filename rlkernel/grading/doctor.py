@@ -50,7 +50,7 @@ async def examine(config: GraderConfig, backend: Backend | None) -> AsyncIterato
     if config.name == "ray":
         yield await _cluster(config)
     yield _size()
-    yield _disk("cache", config.cache_dir.expanduser(), config.cache_gb, "grader.cache_dir=")
+    yield _disk("cache", config.cache_dir, config.cache_gb, "grader.cache_dir=")
     yield _disk("scratch", Path(tempfile.gettempdir()), MIN_FREE_GB, "TMPDIR")
     sandbox = await _sandbox(config.sandbox)
     yield sandbox

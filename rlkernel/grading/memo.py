@@ -11,9 +11,12 @@ Value = TypeVar("Value")
 class Memo(Generic[Value]):
     """Shares work in flight, cancels it when its last caller leaves, and remembers the newest results."""
 
-    def __init__(self, size: int, worth_keeping: Callable[[Value], bool] = lambda value: True) -> None:
+    def __init__(
+        self, size: int, worth_keeping: Callable[[Value], bool] = lambda value: True, *, awaits_cancelled: bool = False
+    ) -> None:
+        """With `awaits_cancelled`, the last caller leaves only once the work has cleaned up."""
         self.hits = 0
-        self._size, self._worth_keeping = size, worth_keeping
+        self._size, self._worth_keeping, self._awaits_cancelled = size, worth_keeping, awaits_cancelled
         self._done: OrderedDict[Hashable, Value] = OrderedDict()
         self._running: dict[Hashable, asyncio.Task[Value]] = {}
         self._callers: Counter[asyncio.Task[Value]] = Counter()
@@ -42,9 +45,10 @@ class Memo(Generic[Value]):
             self._callers[task] -= 1
             if not self._callers[task]:
                 del self._callers[task]
-                task.cancel()
                 if self._running.get(key) is task:
                     del self._running[key]
+                if task.cancel() and self._awaits_cancelled:
+                    await asyncio.wait([task])
         if self._worth_keeping(value):
             self._done[key] = value
             while len(self._done) > self._size:

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, python_files
 from rlkernel.grading.config import GRADER_VERSION
 from rlkernel.grading.requests import RuleOverrides, check_size, explain
 from rlkernel.types import Rules, content_hash
@@ -76,7 +77,7 @@ def listed_pairs(listing: Path, rules: Rules, read: ReadSource) -> list[Pair]:
             continue
         try:
             line = _Line.model_validate_json(text)
-            problem, kernel = (listing.parent / path.expanduser() for path in (line.problem, line.kernel))
+            problem, kernel = (listing.parent / expand_home(path) for path in (line.problem, line.kernel))
             name = line.id or str(line.kernel)
             uses[name] += 1
             name += f"#{uses[name]}" if uses[name] > 1 else ""
@@ -127,8 +128,8 @@ def _python_files(path: Path) -> list[Path]:
         return [path]
     files = [
         file
-        for file in sorted(path.rglob("*.[pP][yY]"))
-        if file.is_file() and not any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
+        for file in sorted(python_files(path))
+        if file.is_file() and not any(part.startswith("__") for part in file.relative_to(path).parts)
     ]
     if not files:
         raise UsageError(f"{path} holds no .py files")

@@ -1,7 +1,6 @@
 """Grades many pairs into a JSON Lines file, which is also how a later call knows what is finished."""
 
 import codecs
-import fcntl
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rlkernel.errors import UsageError
+from rlkernel.files import lock
 from rlkernel.grading.fanout import gather
 from rlkernel.grading.pairs import Pair
 from rlkernel.grading.requests import to_json
@@ -33,7 +33,7 @@ class ResultsFile:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("a+b")
         try:
-            self._lock()
+            lock(self._file, f"another process is writing to {self._path}")
             self._load()
         except BaseException:
             self._file.close()
@@ -65,12 +65,6 @@ class ResultsFile:
     def _remember(self, key: str, name: str, verdict: Verdict) -> None:
         if verdict.status is not Status.INFRA_ERROR:
             self._verdicts.setdefault(key, {})[name] = verdict
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UsageError(f"another process is writing to {self._path}") from error
 
     def _load(self) -> None:
         self._file.seek(0)

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from rlkernel.collection import CollectConfig
 from rlkernel.data.views import ExportConfig
 from rlkernel.evaluation.config import EvaluateConfig
+from rlkernel.files import UserPath
 from rlkernel.grading.requests import explain
 from rlkernel.policy import PolicyConfig
-from rlkernel.search.config import UserPath
 from rlkernel.training.config import TrainConfig
 from rlkernel.types import Rules
 

@@ -1,10 +1,8 @@
 """Takes a loop through its stages. Each resumes by itself, and loop.json says which are done."""
 
-import fcntl
 import json
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,12 @@ from pydantic import ValidationError
 from rlkernel.collection.run import check_new_run
 from rlkernel.data.database import JOURNAL_NAME
 from rlkernel.errors import UsageError
-from rlkernel.evaluation.files import write_csv, write_text
+from rlkernel.evaluation.files import write_csv
 from rlkernel.evaluation.metrics import Estimate
 from rlkernel.evaluation.outcomes import CHECKS
 from rlkernel.evaluation.scores import Metrics
 from rlkernel.evaluation.tables import METRICS_NAME
+from rlkernel.files import sole_writer, write_text
 from rlkernel.loop.config import LoopConfig, Stage
 from rlkernel.problems import load_problems
 from rlkernel.types import Record
@@ -37,7 +36,8 @@ def run_loop(config: LoopConfig, perform: Callable[[Stage], bool]) -> Stage | No
     path = config.run_dir / LEDGER_NAME
     if not path.exists():
         _check_new_loop(config)
-    with _sole_loop(config.run_dir):
+    config.run_dir.mkdir(parents=True, exist_ok=True)
+    with sole_writer(config.run_dir / "loop.lock"):
         done = _read(path)
         for stage in config.stages():
             settings = _settings(stage)
@@ -68,21 +68,10 @@ def _check_new_loop(config: LoopConfig) -> None:
         raise UsageError(f"{config.run_dir} holds a single run: give the loop a folder of its own")
     if not (find_spec("trl") and find_spec("peft")):
         raise UsageError("loop needs TRL and peft: pip install 'rlkernel[train]'")
-    if config.policy.name == "replay" and config.policy.path and not config.policy.path.expanduser().exists():
+    if config.policy.name == "replay" and config.policy.path and not config.policy.path.exists():
         raise UsageError(f"policy.path: there is no file or folder {config.policy.path}")
     check_new_run(config)
     load_problems(config.problems, config.backend)
-
-
-@contextmanager
-def _sole_loop(run_dir: Path) -> Iterator[None]:
-    run_dir.mkdir(parents=True, exist_ok=True)
-    with (run_dir / "loop.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"{run_dir} is in use by another loop") from None
-        yield
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:

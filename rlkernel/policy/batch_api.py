@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from rlkernel.errors import PolicyError
-from rlkernel.policy.batch_folder import RequestFile, write_whole
+from rlkernel.files import write_whole
+from rlkernel.policy.batch_folder import RequestFile
 from rlkernel.policy.faults import one_line, read_error
 from rlkernel.policy.results import read_lines
 from rlkernel.policy.service import Service

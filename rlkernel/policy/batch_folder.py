@@ -1,7 +1,6 @@
 """A folder of batch files. It alone knows what was requested, so it can move between machines."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rlkernel.errors import UsageError
+from rlkernel.files import write_whole
 from rlkernel.policy.results import jsonl_files, read_lines
 
 MAX_FILE_LINES = 50_000
@@ -85,19 +85,6 @@ def write_requests(folder: Path, requests: Iterable[Request]) -> Iterator[Reques
         file.save_notes()  # first, since notes count only once their file is there
         write_whole(file.path, (request.line() for request in group))
         yield file
-
-
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
-    """The file appears complete or not at all."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _within_limits(requests: Iterable[Request]) -> Iterator[list[Request]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -24,11 +25,11 @@ class Checkpoint:
 
 def find_checkpoint(model: str | None, adapter: str | None) -> Checkpoint:
     """`model` may itself be an adapter's folder. An adapter without a `model` goes on the base that it names."""
-    if model and not adapter and (Path(model).expanduser() / _ADAPTER_CONFIG).exists():
+    if model and not adapter and (expand_home(model) / _ADAPTER_CONFIG).exists():
         model, adapter = None, model
     if not adapter:
         return _full_model(model or "")
-    folder = Path(adapter).expanduser().resolve()
+    folder = expand_home(adapter).resolve()
     try:
         settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
         rank = max([int(settings["r"]), *(settings.get("rank_pattern") or {}).values()])
@@ -43,7 +44,7 @@ def find_checkpoint(model: str | None, adapter: str | None) -> Checkpoint:
 
 
 def _full_model(model: str) -> Checkpoint:
-    path = Path(model).expanduser()
+    path = expand_home(model)
     if not path.exists():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise UsageError(f"there is no model folder {model}")

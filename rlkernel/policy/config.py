@@ -1,12 +1,12 @@
 """Which models answer, and how they are asked."""
 
 import re
-from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from rlkernel.files import UserPath
 from rlkernel.types import Record
 
 _PRICES = {"input_usd_per_mtok", "output_usd_per_mtok"}
@@ -54,7 +54,7 @@ class PolicyConfig(Record):
     backoff_s: NonNegativeFloat = Field(1, description="before the first retry; doubles, up to a minute")
 
     submit: bool = Field(False, description="batch: upload the request files and fetch their results")
-    path: Path | None = Field(None, description="replay: a file or folder of replies; default the bundled ones")
+    path: UserPath | None = Field(None, description="replay: a file or folder of replies; default the bundled ones")
 
     adapter: str | None = Field(None, description="vllm, transformers: a LoRA adapter's folder")
     gpus: list[NonNegativeInt] | None = Field(

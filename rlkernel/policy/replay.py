@@ -14,7 +14,7 @@ RECORDED_DIR = Path(__file__).parent / "recorded"
 class ReplayPolicy:
     def __init__(self, path: Path | None = None) -> None:
         self._name = str(path) if path else "the bundled recording"
-        path = (path or RECORDED_DIR).expanduser()
+        path = path or RECORDED_DIR
         if not path.exists():
             raise UsageError(f"policy.path: there is no file or folder {path}")
         self._results = Results(result_files(path) if path.is_dir() else [path])

@@ -14,6 +14,7 @@ from pathlib import Path
 import aiohttp
 
 from rlkernel.errors import PolicyError, UsageError
+from rlkernel.files import expand_home
 from rlkernel.grading.machine import visible_gpus
 from rlkernel.policy import lifeline
 from rlkernel.policy.checkpoint import Checkpoint
@@ -60,7 +61,7 @@ def serve_arguments(config: PolicyConfig, checkpoint: Checkpoint, placement: Pla
 def find_program(command: str) -> str:
     """Looks beside this Python too, whose environment may not be activated."""
     folders = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
-    if program := shutil.which(Path(command).expanduser(), path=folders):
+    if program := shutil.which(expand_home(command), path=folders):
         return str(program)
     raise UsageError(f"policy=vllm cannot find {command}: pip install 'rlkernel[vllm]', or set policy.command")
 

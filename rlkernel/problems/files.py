@@ -2,13 +2,12 @@
 
 import ast
 import logging
-import os
 import re
-from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, python_files
 from rlkernel.grading.config import MAX_SOURCE_BYTES
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.selection import natural_order, select
@@ -24,7 +23,7 @@ _SOLUTION = re.compile(r"^class[ \t]+ModelNew\b", re.MULTILINE)
 def read_source(path: str | Path) -> str:
     """The text of a Python file, decoded as Python would, with no BOM and plain newlines. Raises `UsageError`."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with expand_home(path).open("rb") as file:
             data = file.read(MAX_SOURCE_BYTES + 1)
         if len(data) > MAX_SOURCE_BYTES:
             raise UsageError(f"{path} is over the limit of {MAX_SOURCE_BYTES:,} bytes for a source file")
@@ -37,7 +36,7 @@ def read_source(path: str | Path) -> str:
 
 def load_folder(config: ProblemsConfig) -> list[Problem]:
     """Every problem under `config.path`, or in that one file. An id is the relative path without `.py`."""
-    root = Path(config.path or "").expanduser()
+    root = expand_home(config.path or "")
     if root.is_dir():
         files = {path.relative_to(root).with_suffix("").as_posix(): path for path in python_files(root)}
     elif root.exists():
@@ -54,13 +53,6 @@ def load_folder(config: ProblemsConfig) -> list[Problem]:
     if not problems:
         raise UsageError(f"{root} has no problems: expected .py files with Model, get_inputs and get_init_inputs")
     return problems
-
-
-def python_files(root: Path) -> Iterator[Path]:
-    """Leaves out hidden files and folders, and virtual environments."""
-    for parent, folders, names in os.walk(root):
-        folders[:] = [f for f in folders if not f.startswith(".") and not Path(parent, f, "pyvenv.cfg").exists()]
-        yield from (Path(parent, name) for name in names if name.lower().endswith(".py") and not name.startswith("."))
 
 
 def _is_meant_as_problem(source: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.selection import select
 from rlkernel.types import Problem, content_hash
@@ -19,7 +20,7 @@ def load_hub(config: ProblemsConfig) -> list[Problem]:
     """One problem a row, blanks and repeats aside. Where there are several splits, an id starts with its split."""
     path = config.path or ""
     splits = open_splits(path, subset=config.subset, revision=config.revision, split=config.split)
-    origin = "local data set" if Path(path).expanduser().exists() else "@".join(filter(None, (path, config.revision)))
+    origin = "local data set" if expand_home(path).exists() else "@".join(filter(None, (path, config.revision)))
     sources: dict[str, str] = {}
     for split, rows in splits.items():
         prefix = f"{split}/" if len(splits) > 1 else ""
@@ -37,7 +38,7 @@ def open_splits(
     """The splits, by name, of a data set on the Hub, in a folder or in one data file."""
     import datasets
 
-    local = Path(path).expanduser()
+    local = expand_home(path)
     if revision and local.exists():
         raise UsageError(f"problems.revision is for the Hub, but {path} is on this machine")
     try:

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, python_files
 from rlkernel.problems.config import ProblemsConfig
-from rlkernel.problems.files import python_files, read_source
+from rlkernel.problems.files import read_source
 from rlkernel.problems.hub import clean_source, column_of, open_splits
 from rlkernel.problems.selection import natural_order, select
 from rlkernel.types import Problem
@@ -35,7 +36,7 @@ def _read_all(config: ProblemsConfig) -> list[Problem]:
     if config.path is None:
         revision = config.revision or HUB_REVISION
         return _from_data_set(HUB_NAME, revision, origin=f"{HUB_NAME}@{revision}")
-    root, origin = Path(config.path).expanduser(), f"{HUB_NAME}, local copy"
+    root, origin = expand_home(config.path), f"{HUB_NAME}, local copy"
     if config.revision:
         raise UsageError("problems.revision is for the Hub, so cannot go with problems.path")
     if not root.is_dir():

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 
 from rlkernel.data.database import JOURNAL_NAME
 from rlkernel.data.journal import read_journal
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, python_files
 from rlkernel.problems.bundled import load_bundled
 from rlkernel.problems.config import ProblemsConfig
-from rlkernel.problems.files import load_folder, python_files
+from rlkernel.problems.files import load_folder
 from rlkernel.problems.hub import load_hub
 from rlkernel.problems.kernelbench import load_kernelbench
 from rlkernel.problems.structure import fingerprint
@@ -36,7 +36,7 @@ def without_look_alikes(problems: list[Problem], barred: set[str]) -> list[Probl
 
 
 def _problems(name: str) -> list[Problem]:
-    path, word = Path(name).expanduser(), name.casefold()
+    path, word = expand_home(name), name.casefold()
     if (path / JOURNAL_NAME).is_file():
         with read_journal(path) as journal:
             return [journal.problem(problem_hash).problem for problem_hash in journal.problem_ids()]

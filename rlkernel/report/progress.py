@@ -9,9 +9,14 @@ from rich.text import Text
 from rlkernel.data.summary import ProblemSummary, Summary
 
 
+def printable(text: str) -> str:
+    """What a model or a kernel wrote must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
 def plain(text: str, style: str = "") -> Text:
-    """What a model or a kernel wrote stays text: it is not markup, and cannot drive the terminal."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text), style)
+    """Printable, and never read as markup."""
+    return Text(printable(text), style)
 
 
 def one_line(summary: Summary) -> str:

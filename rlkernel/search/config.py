@@ -1,13 +1,9 @@
 """How a run searches, and what it may spend."""
 
-from pathlib import Path
-from typing import Annotated
+from pydantic import ConfigDict, Field
 
-from pydantic import BeforeValidator, ConfigDict, Field
-
+from rlkernel.files import UserPath
 from rlkernel.types import Record
-
-UserPath = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
 
 
 class SearchConfig(Record):

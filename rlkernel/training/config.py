@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlkernel.data.views.config import RULE_COLUMNS, Several
+from rlkernel.files import UserPath
 from rlkernel.grading.config import GraderConfig
 from rlkernel.report.tracking import WandbConfig
-from rlkernel.search.config import UserPath
 from rlkernel.search.rewards import RewardConfig
 from rlkernel.types import Record
 

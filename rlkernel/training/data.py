@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,6 +12,7 @@ from rlkernel.data.views.chat import ANSWER_COLUMNS, Chat
 from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.data.views.manifest import MANIFEST_NAME, read_manifest
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home
 from rlkernel.training.config import Method, TrainConfig
 from rlkernel.training.record import SeenProblem
 
@@ -58,7 +58,7 @@ def load_views(config: TrainConfig) -> Views:
     for name, fitting in methods.items():
         if fitting != method:
             raise UsageError(f"data={name} is a view for method={fitting}, and this run has method={method}")
-        if ((folder := Path(name).expanduser()) / MANIFEST_NAME).exists():
+        if ((folder := expand_home(name)) / MANIFEST_NAME).exists():
             provenance.merge(read_manifest(folder).provenance)
     columns = [*_COLUMNS[method], *_PROBLEM_COLUMNS]
     rows = datasets.concatenate_datasets([part.select_columns(columns) for part in parts.values()])
@@ -102,7 +102,7 @@ def prepare(views: Views, chat: Chat, limit: int, config: TrainConfig) -> Prepar
 
 
 def _load(name: str) -> datasets.Dataset:
-    folder = Path(name).expanduser()
+    folder = expand_home(name)
     repo, colon, view = name.partition(":")
     if not folder.is_dir() and not colon:
         raise UsageError(f"data={name}: there is no such folder; a view on the Hub is named NAME/REPO:VIEW")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import UsageError
+from rlkernel.files import expand_home, write_text
 from rlkernel.training.config import TrainConfig
-from rlkernel.training.record import RECORD_NAME, TrainingRecord, read_record, write_whole
+from rlkernel.training.record import RECORD_NAME, TrainingRecord, read_record
 
 RUN_NAME = "training_run.json"
 
@@ -31,7 +32,7 @@ class RunFolder:
         self._path = config.out
         self._length = {"epochs": config.epochs, "steps": config.steps}
         self._settings = shaping_settings(config) | {"data": data_digest}
-        if (model := Path(config.model).expanduser()).exists():
+        if (model := expand_home(config.model)).exists():
             self._settings["model"] = str(model.resolve())
         self.id = uuid.uuid4().hex[:16]
         if not (self._path / RUN_NAME).exists():
@@ -51,7 +52,7 @@ class RunFolder:
 
     def begin(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
-        write_whole(self._path / RUN_NAME, json.dumps({"id": self.id, "settings": self._settings}, indent=1))
+        write_text(self._path / RUN_NAME, json.dumps({"id": self.id, "settings": self._settings}, indent=1))
 
     def _check_stored(self) -> str:
         try:

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 
 from rlkernel.data.card import Provenance
 from rlkernel.errors import UsageError
+from rlkernel.files import write_text
 from rlkernel.types import Record
 
 RECORD_NAME = "training_record.json"
@@ -41,7 +42,7 @@ class TrainingRecord(Record):
     provenance: Provenance = Provenance()
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / RECORD_NAME, self.model_dump_json(indent=1))
+        write_text(folder / RECORD_NAME, self.model_dump_json(indent=1))
 
 
 def read_record(folder: Path) -> TrainingRecord | None:
@@ -66,10 +67,3 @@ def extend_record(
         stages=[*earlier.stages, stage],
         provenance=merged,
     )
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Its presence says that a step is done, so it must never be half written."""
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)

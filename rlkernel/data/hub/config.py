@@ -6,7 +6,7 @@ from huggingface_hub.utils import validate_repo_id
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from rlkernel.data.views.config import Several
-from rlkernel.search.config import UserPath
+from rlkernel.files import UserPath
 from rlkernel.types import Record
 
 

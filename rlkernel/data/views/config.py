@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt, model_validator
 
+from rlkernel.files import UserPath, expand_home
 from rlkernel.grading.config import GraderConfig
 from rlkernel.problems import ProblemsConfig
-from rlkernel.search.config import UserPath
 from rlkernel.types import Backend, Precision, Record
 
 VIEWS_NAME = "views"
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 def _listed(value: Any) -> Any:
     """Takes one value, a list, or text with commas that is not the name of a folder."""
-    if isinstance(value, str) and not Path(value).expanduser().is_dir():
+    if isinstance(value, str) and not expand_home(value).is_dir():
         return [word.strip() for word in value.split(",") if word.strip()]
     return value if isinstance(value, list | tuple) else [value]
 

@@ -9,16 +9,17 @@ from functools import cache
 from pathlib import Path
 
 from rlkernel.errors import MachineError
-from rlkernel.grading.build.cache import BuildCache, write_atomically
+from rlkernel.files import write_whole
+from rlkernel.grading.build.cache import BuildCache
 from rlkernel.grading.build.diagnostics import describe, parse_errors
 from rlkernel.grading.build.job import Job
 from rlkernel.grading.build.recipe import LIBRARY, NATIVE, Recipe, is_cuda, runtime_command
-from rlkernel.grading.build.shared import SharedJobs
 from rlkernel.grading.build.toolchain import Toolchain, find_toolchain, native_cpu
 from rlkernel.grading.build.types import Build, BuildSpec
 from rlkernel.grading.build.vocabulary import Vocabulary
 from rlkernel.grading.build.workspace import Workspace, open_workspace, readable_folders
 from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.memo import Memo
 from rlkernel.grading.sandbox.commands import Commands
 
 _OWN_BUILD_SECONDS = 1800  # for our own sources, which build_timeout_s does not bound
@@ -35,8 +36,8 @@ class Builder:
         self._config, self._commands = config, commands
         self._slots = asyncio.Semaphore(workers)
         self._cache = BuildCache(config.cache_dir / "builds", config.cache_gb * 2**30)
-        self._builds: SharedJobs[Build] = SharedJobs()
-        self._runtimes: SharedJobs[None] = SharedJobs()
+        self._builds: Memo[Build] = Memo(0, awaits_cancelled=True)
+        self._runtimes: Memo[None] = Memo(0, awaits_cancelled=True)
         self._vocabularies: dict[str, Vocabulary] = {}
 
     async def build(self, spec: BuildSpec, architecture: str | None) -> Build:
@@ -47,14 +48,14 @@ class Builder:
         tuned = "native" in "".join([*spec.cflags, *spec.cuda_cflags, *spec.ldflags])
         setting = [architecture, self._config.fast_build, recipe.cflags, recipe.cuda_cflags, tuned and native_cpu()]
         key = _hash(spec.digest, toolchain.fingerprint, _own_code(Path(__file__).parent), setting)
-        return self._cache.get(key) or await self._builds.run(key, lambda: self._build(key, recipe, architecture))
+        return self._cache.get(key) or await self._builds.get(key, lambda: self._build(key, recipe, architecture))
 
     async def runtime(self, architecture: str | None) -> Path:
         """The library that fast builds need when they are loaded. They do not need it to be built."""
         toolchain = find_toolchain(architecture is not None)
         path = self._config.cache_dir / "runtimes" / f"{_hash(toolchain.fingerprint, _own_code(NATIVE))}.so"
         if not path.exists():
-            await self._runtimes.run(path.name, lambda: self._build_runtime(toolchain, path))
+            await self._runtimes.get(path.name, lambda: self._build_runtime(toolchain, path))
         return path
 
     async def _build(self, key: str, recipe: Recipe, architecture: str | None) -> Build:
@@ -74,7 +75,7 @@ class Builder:
         async with self._slots:
             with self._workspace(_OWN_BUILD_SECONDS) as space:
                 await _require(space, runtime_command(toolchain), "cannot build the runtime library")
-                write_atomically(path, (space.folder / LIBRARY).read_bytes())
+                write_whole(path, [(space.folder / LIBRARY).read_bytes()])
 
     async def _require_compilers(self, toolchain: Toolchain, architecture: str | None) -> None:
         sources = {"main.cpp": "#include <cstdio>"} | ({"cuda.cu": "#include <cstdio>"} if architecture else {})

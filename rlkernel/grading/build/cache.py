@@ -2,11 +2,11 @@
 
 import json
 import os
-import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from rlkernel.files import write_whole
 from rlkernel.grading.build.types import Build
 
 _BLOCK_BYTES = 4096
@@ -36,7 +36,7 @@ class BuildCache:
 
     def put(self, key: str, build: Build) -> None:
         entry = json.dumps([build.errors, build.fast, build.notes]).encode() + b"\n" + (build.library or b"")
-        write_atomically(self._folder / key, b"%d\n%s" % (zlib.crc32(entry), entry))
+        write_whole(self._folder / key, [b"%d\n" % zlib.crc32(entry), entry])
         self._room_bytes -= max(len(entry), _BLOCK_BYTES)
         if self._room_bytes < 0:
             self._sweep()
@@ -54,14 +54,3 @@ class BuildCache:
             path.unlink(missing_ok=True)
             total -= size
         self._room_bytes = (1 - _KEPT_SHARE) * self._limit_bytes
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(partial).replace(path)
-    finally:
-        Path(partial).unlink(missing_ok=True)

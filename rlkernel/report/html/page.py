@@ -12,7 +12,7 @@ from jinja2 import Environment, StrictUndefined
 from rlkernel.data.database import storable
 from rlkernel.data.journal import read_journal
 from rlkernel.errors import UsageError
-from rlkernel.evaluation.files import write_text
+from rlkernel.files import write_text
 from rlkernel.report.html.chunks import Chunks, as_json
 from rlkernel.report.html.runs import describe_run
 from rlkernel.report.html.scores import describe_scores
