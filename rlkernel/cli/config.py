@@ -6,9 +6,11 @@ The pydantic models state every default. The files in conf/ only choose and diff
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,9 +26,10 @@ Config = TypeVar("Config", bound=BaseModel)
 
 def load_config(model: type[Config], overrides: Sequence[str]) -> Config:
     """Composes conf/config.yaml with the overrides. Raises `UsageError` for an unknown key or a bad value."""
+    text_keys = {key for key, field in config_keys(model) if _takes_text(field.annotation)}
     try:
         with initialize_config_dir(str(CONF_DIR.resolve()), version_base="1.3"):
-            composed = compose("config", [_for_hydra(override) for override in overrides])
+            composed = compose("config", [_for_hydra(override, text_keys) for override in overrides])
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
         choices = ", ".join(error.options or [])
@@ -57,7 +60,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models_in(argument)
 
 
-def _for_hydra(override: str) -> str:
+def _for_hydra(override: str, text_keys: set[str]) -> str:
     key, equals, value = override.partition("=")
     if key.startswith(("+", "~")):
         return override
@@ -66,12 +69,25 @@ def _for_hydra(override: str) -> str:
     group = key.partition("@")[0]
     if group and "." not in group and (CONF_DIR / group).is_dir():
         return override if key == group else f"+{override}"
-    # Hydra's grammar gives meaning to characters that paths, URLs and hints contain, so plain text is quoted.
-    if not value.startswith(("[", "{", "'", '"')) and any(c in value for c in " ,=()[]'\"#!&;<>~") | (
-        not value.isascii()
-    ):
-        value = "'" + value.replace("'", "\\'") + "'"
+    if _needs_quotes(value, is_text=key in text_keys):
+        value = QuotedString(value, Quote.single).with_quotes()
     return f"++{key}={value}"
+
+
+def _needs_quotes(value: str, *, is_text: bool) -> bool:
+    """Paths, URLs and hints arrive as typed, though Hydra would refuse `2^k`, and read `2026_01_31` as a number."""
+    if not value.startswith(("[", "{", "'", '"')) and value != "null" and (is_text or set(value) & set(" ,()")):
+        return True
+    try:
+        return OverridesParser.create().parse_override(f"key={value}").is_sweep_override()
+    except HydraException:
+        return True
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation in (str, Path) or (
+        get_origin(annotation) is not dict and any(map(_takes_text, get_args(annotation)))
+    )
 
 
 def _explain(model: type[BaseModel], problem: Any) -> str:
