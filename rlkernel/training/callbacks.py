@@ -41,7 +41,12 @@ class WandbLogger(TrainerCallback):
             import wandb
         except ImportError:
             raise UsageError("wandb.project needs wandb: pip install 'rlkernel[wandb]'") from None
-        where = config.model_dump() | {"name": config.name or out.resolve().name, "id": run_id, "dir": out}
+        where: dict[str, Any] = {
+            **config.model_dump(),
+            "name": config.name or out.resolve().name,
+            "id": run_id,
+            "dir": out,
+        }
         try:
             self.run = wandb.init(**where, resume="allow", job_type="train", config=settings, allow_val_change=True)
         except wandb.Error as error:
