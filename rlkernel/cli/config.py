@@ -64,6 +64,8 @@ def _for_hydra(override: str, text_keys: set[str]) -> str:
     key, equals, value = override.partition("=")
     if key.startswith(("+", "~")):
         return override
+    if key.startswith("-"):
+        raise UsageError(f"keys take no dashes: write {key.lstrip('-').replace('-', '_')}={value or 'VALUE'}")
     if not equals:
         raise UsageError(f"expected key=value, but got {override!r}")
     group = key.partition("@")[0]
@@ -101,8 +103,12 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
         while isinstance(value, dict) and value:
             inner, value = next(iter(value.items()))
             key += f".{inner}"
-        close = difflib.get_close_matches(key, known - {key}, n=1, cutoff=0.75)
+        within = sorted((other for other in known if other.endswith(f".{key}")), key=lambda k: (k.count("."), k))
+        close = within or difflib.get_close_matches(key, known - {key}, n=1, cutoff=0.75)
         return f"unknown key {key}" + (f" (did you mean {close[0]}?)" if close else "")
+    members = [other for other, _ in config_keys(model) if other.startswith(f"{key}.")]
+    if problem["type"] == "model_type" and members:
+        return f"{key} is a group of keys, such as {members[0]}="
     if problem["type"] == "missing":
         return f"{key}= is required"
     message = problem["msg"].removeprefix("Value error, ")

@@ -59,7 +59,10 @@ def _find_pairs(config: Config) -> list[Pair]:
     if config.pairs is not None:
         return listed_pairs(config.pairs, rules, read_source)
     assert config.problem is not None and config.kernel is not None
-    return matched_pairs(config.problem, config.kernel, rules, read_source)
+    pairs = matched_pairs(config.problem, config.kernel, rules, read_source)
+    if all("ModelNew" in pair.problem and "get_inputs" not in pair.problem for pair in pairs):
+        raise UsageError(f"problem={config.problem} holds a kernel: are problem= and kernel= swapped?")
+    return pairs
 
 
 async def _grade_one(config: Config, pair: Pair) -> Verdict:

@@ -55,6 +55,8 @@ class Database:
 @contextmanager
 def open_database(run_dir: Path, *, write: bool, create: bool = False) -> Iterator[Database]:
     path = run_dir / JOURNAL_NAME
+    if run_dir.is_file():
+        raise UsageError(f"{run_dir} is a file, and a run is a folder")
     if create:
         run_dir.mkdir(parents=True, exist_ok=True)
     elif not path.is_file():

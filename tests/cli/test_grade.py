@@ -100,6 +100,7 @@ async def test_kernels_find_their_problems_by_name(grade, remote):
         ("problem=p.py", "give both"),
         ("problem=p.py kernel=none.py", "none.py does not exist"),
         ("problem=p.py kernel=k", "needs out="),
+        ("problem=new.py kernel=p.py", "swapped"),
         ("problem=p.py kernel=k out=p.py", "not a result"),
         ("problem=p.py kernel=k out=held.jsonl", "another process"),
         ("pairs=bad.jsonl out=out.jsonl", "line 3: 'kernel' is required"),
@@ -111,7 +112,7 @@ async def test_kernels_find_their_problems_by_name(grade, remote):
 async def test_bad_input_is_one_line_and_changes_nothing(grade, remote, overrides, cause):
     good = '{"problem": "p.py", "kernel": "k/a.py"}'
     write({"bad.jsonl": f'{good}\n\n{{"problem": "p.py"}}', "gone.jsonl": good.replace("k/a", "none")})
-    write({"typo.jsonl": good.replace("}", ', "backnd": "cpp"}')})
+    write({"typo.jsonl": good.replace("}", ', "backnd": "cpp"}'), "new.py": "class ModelNew: ..."})
     with ResultsFile(Path("held.jsonl")):
         code, out, err = await grade(*overrides.split())
     assert (code, out, err.count("\n"), remote[1].calls) == (2, "", 1, [])

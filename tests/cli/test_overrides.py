@@ -63,3 +63,18 @@ def test_a_tilde_is_the_home_folder():
 def test_a_run_needs_one_path(value):
     with pytest.raises(UsageError, match=r"run_dir=.*expected a path"):
         load(f"run_dir={value}")
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("--run-dir=x", "write run_dir=x"),
+        ("--run_dir", "write run_dir=VALUE"),
+        ("rounds=2", "did you mean search.rounds"),
+        ("model=x", "did you mean policy.model"),
+        ("budget=20", "such as budget.usd="),
+    ],
+)
+def test_a_slip_says_what_to_type(override, advice):
+    with pytest.raises(UsageError, match=advice):
+        load(override)

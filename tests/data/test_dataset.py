@@ -102,3 +102,10 @@ def test_one_writer_but_any_number_of_readers(journal, tmp_path):
 def test_every_column_is_documented():
     documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/dataset.md").read_text()))
     assert set(Row.model_fields) <= documented
+
+
+def test_a_file_is_not_a_run(tmp_path):
+    (tmp_path / "rows.jsonl").write_text("kept")
+    with pytest.raises(UsageError, match="is a file"), write_journal(tmp_path / "rows.jsonl", create=True):
+        pass
+    assert (tmp_path / "rows.jsonl").read_text() == "kept"
