@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlkernel.data.journal import Journal
+from rlkernel.data.parquet import row_groups
 from rlkernel.data.rows import SCHEMA_VERSION, Row, read_rows
 
 DATASET_NAME = "dataset"
-ROW_GROUP_CHARS = 16_000_000
 
 _REVISION_KEY = b"rlkernel.revision"
 _MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
@@ -60,27 +60,13 @@ def _write_parquet(rows: Iterable[Row], path: Path, revision: str) -> int:
     length = 0
     with path.open("wb") as file:
         with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-            for group in _row_groups(rows):
+            for group in row_groups(vars(row) | {"stage_seconds": json.dumps(row.stage_seconds)} for row in rows):
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 length += len(group)
             writer.add_key_value_metadata({_REVISION_KEY: revision})
         file.flush()
         os.fsync(file.fileno())
     return length
-
-
-def _row_groups(rows: Iterable[Row]) -> Iterator[list[dict[str, Any]]]:
-    group: list[dict[str, Any]] = []
-    chars = 0
-    for row in rows:
-        group.append(vars(row) | {"stage_seconds": json.dumps(row.stage_seconds)})
-        chars += sum(len(value) for value in vars(row).values() if isinstance(value, str))
-        chars += sum(len(message["content"]) for message in (row.messages or []) + (row.idea_messages or []))
-        if chars > ROW_GROUP_CHARS:
-            yield group
-            group, chars = [], 0
-    if group:
-        yield group
 
 
 def _column_type(annotation: Any) -> pa.DataType:
