@@ -32,7 +32,8 @@ class _Draws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
         if self._spread and func is torch.Tensor.uniform_ and not kwargs:
-            tensor, low, high = [*args, *(0.0, 1.0)[len(args) - 1 :]]
+            tensor, given = args[0], list(args[1:])
+            low, high = given + [0.0, 1.0][len(given) :]
             drawn = self.__torch_function__(torch.rand_like, types, (tensor,))
             return tensor.copy_(drawn.mul_(high - low).add_(low))
         if self._spread is None or func not in _NORMAL:

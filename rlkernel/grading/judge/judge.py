@@ -34,6 +34,9 @@ class Judge:
         self._problems: OrderedDict[str, tuple[Reference, Any, Plan]] = OrderedDict()
         self._shared: Arena | None = None
         self._private: Arena | None = None
+        self._case: Case | None = None  # of the check in hand
+        self._expected: list[Tensor] = []  # of the official check in hand
+        self._staged: list[Any] = []  # the inputs of the timed batch in hand
         programs.disable_functional_dropout()
 
     def hardware(self) -> tuple[str, str | None, int]:
@@ -86,7 +89,7 @@ class Judge:
         return Attached(self._shared.size, self._shared.descriptor)
 
     def close(self) -> None:
-        self._case = self._expected = self._staged = self._collected = None  # type: ignore[assignment]
+        self._case, self._expected, self._staged = None, [], []
         for arena in filter(None, (self._shared, self._private)):
             arena.close()
         self._shared = self._private = None
@@ -114,18 +117,18 @@ class Judge:
         calls = official.BASELINE_UNCOUNTED + official.TRIALS
         times = official.official_times(self._baseline, inputs, self._device, calls, official.LIMIT_SECONDS)
         del inputs
-        self._device.trim()
+        self._device.leave_free(self._plan.slot_bytes)
         return {"inputs": offered, "ms": official.official_mean(times, official.BASELINE_UNCOUNTED)}
 
     def offer(self, kind: str, fresh: bool) -> Description:
         """`fresh` where this runner has already seen the inputs that are kept for `kind`."""
-        self._case = None  # type: ignore[assignment]
-        self._case: Case = self._reference.case(kind, fresh)
+        self._case = None  # so that the last one's memory is free for the next
+        self._case = self._reference.case(kind, fresh)
         self._offered = self._offer(self._case.inputs, self._plan.input_bytes)
         return self._offered
 
     def check(self, result: Description) -> dict[str, Any]:
-        assert self._shared
+        assert self._shared and self._case
         finding = _compare(self._outputs(self._shared, result), self._case)
         pairs = zip(tensors(self._shared.read(self._offered)), tensors(self._case.inputs), strict=True)
         if not self._reference.mutates and (changed := [i for i, pair in enumerate(pairs) if not same_bits(*pair)]):
@@ -135,10 +138,9 @@ class Judge:
 
     def stage(self, count: int) -> list[Description]:
         """Draws the inputs of a timed batch, where the runner cannot see them yet."""
-        plan, self._case = self._plan, None  # type: ignore[assignment]
+        plan, self._case = self._plan, None
         self._private = self._private or Arena(self._device, plan.slots * plan.slot_bytes)
-        self._staged: list[Any] = []
-        self._inputs = []
+        self._staged, self._inputs = [], []
         for slot in range(count):
             drawn = self._reference.inputs.draw(self._reference.timed_kind)
             self._inputs.append(self._private.write(drawn, slot * plan.input_bytes, (slot + 1) * plan.input_bytes))

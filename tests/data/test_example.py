@@ -1,0 +1,30 @@
+"""The committed run is also the proof that a journal of format 1 still opens whole."""
+
+import shutil
+from pathlib import Path
+
+import datasets
+
+from rlkernel.cli.main import main
+from rlkernel.data.journal import read_journal
+from rlkernel.data.rows import read_rows
+
+EXAMPLE = Path(__file__).parents[2] / "datasets" / "example"
+
+
+def test_the_journal_gives_the_rows_that_were_stored(tmp_path):
+    stored = datasets.load_dataset(str(EXAMPLE / "dataset"), split="train", cache_dir=str(tmp_path / "cache"))
+    with read_journal(shutil.copytree(EXAMPLE, tmp_path / "run")) as journal:
+        rows = {row.id: row for row in read_rows(journal)}
+    assert len(rows) == len(stored) >= 56
+    for row in stored:
+        for column in ("parent_id", "idea", "code", "status", "speedup", "reward"):
+            assert getattr(rows[row["id"]], column) == row[column]
+
+
+def test_a_new_user_can_report_on_it_and_export_it(tmp_path):
+    run = shutil.copytree(EXAMPLE, tmp_path / "run")
+    assert main(["report", f"run_dir={run}"]) == 0
+    assert main(["export", f"run_dir={run}", "view=sft", f"out={tmp_path / 'sft'}"]) == 0
+    view = datasets.load_dataset(str(tmp_path / "sft"), split="train", cache_dir=str(tmp_path / "cache"))
+    assert len(view) >= 7 and "conv2d" in (run / "report.html").read_text()
