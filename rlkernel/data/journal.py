@@ -18,6 +18,10 @@ _ATTEMPTS = """
     SELECT a.*, code, verdict FROM attempts a
     LEFT JOIN kernels ON kernels.attempt_id = a.id LEFT JOIN verdicts ON verdicts.seq = a.verdict_seq
 """
+_FASTEST = """
+    problem_hash = ? AND earned_speedup IS NOT NULL AND excluded_by IS NULL AND round <= coalesce(?, round)
+    ORDER BY earned_speedup DESC, a.id LIMIT ?
+"""
 
 
 @contextmanager
@@ -89,9 +93,15 @@ class Journal:
 
     def fastest(self, problem_hash: str, limit: int, last_round: int | None = None) -> list[Attempt]:
         """The attempts that may win or seed a round, the fastest first."""
-        where = """problem_hash = ? AND earned_speedup IS NOT NULL AND excluded_by IS NULL
-                   AND round <= coalesce(?, round) ORDER BY earned_speedup DESC, a.id LIMIT ?"""
-        return self._attempts(where, problem_hash, last_round, limit)
+        return self._attempts(_FASTEST, problem_hash, last_round, limit)
+
+    def fastest_techniques(self, problem_hash: str, among: int, last_round: int, limit: int) -> list[Attempt]:
+        """Of the `among` fastest, the first of each technique, up to `limit`. Only those are read in full."""
+        sql = f"SELECT id, technique FROM attempts a WHERE {_FASTEST}"
+        first: dict[str | None, str] = {}
+        for attempt_id, technique in self.database.execute(sql, problem_hash, last_round, among):
+            first.setdefault(technique, attempt_id)
+        return [self.attempt(attempt_id) for attempt_id in list(first.values())[:limit]]
 
     def working_groups(self, problem_hash: str, round_: int) -> set[str]:
         """The groups of that round with a kernel that may win."""

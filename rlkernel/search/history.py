@@ -1,11 +1,14 @@
 """What a strategy knows when it plans a round."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlkernel.data.journal import Journal
 from rlkernel.search.config import SearchConfig
-from rlkernel.types import Attempt, Status
+from rlkernel.types import Attempt, Idea, Status
 
+IDEAS_REMEMBERED = 200  # a new idea must differ from this many of the latest
+IDEAS_SHOWN = 24
 # The nearest to a working kernel first. An `ok` one needs repair where it only wraps the library.
 _REPAIRABLE = [Status.WRONG, Status.COMPILE_ERROR, Status.RUNTIME_ERROR, Status.OK, Status.TIMEOUT, Status.NO_KERNEL]
 
@@ -21,6 +24,20 @@ class History:
     def fastest(self, limit: int) -> list[Attempt]:
         """The kernels that may win or seed a round, the fastest first."""
         return self.journal.fastest(self.problem_hash, limit, self.rounds_done)
+
+    def fastest_techniques(self, among: int, limit: int) -> list[Attempt]:
+        """Of the `among` fastest kernels, the first of each technique, up to `limit`."""
+        return self.journal.fastest_techniques(self.problem_hash, among, self.rounds_done, limit)
+
+    @cached_property
+    def ideas_shown(self) -> list[Attempt]:
+        """The best kernel of each of the latest ideas."""
+        first = self.rounds_done - IDEAS_SHOWN
+        return self.journal.best_of_each_idea(self.problem_hash, first, self.rounds_done, IDEAS_SHOWN)
+
+    @cached_property
+    def ideas_tried(self) -> list[Idea]:
+        return self.journal.ideas_tried(self.problem_hash, self.rounds_done, IDEAS_REMEMBERED)
 
     def in_round(self, number: int) -> list[Attempt]:
         return [

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterable
+from functools import lru_cache
 
 from rlkernel.types import Idea, Reply, Technique
 
@@ -181,5 +182,6 @@ def _idea(item: str) -> Idea:
     return Idea(text, likeliest if counts[likeliest] else None)
 
 
+@lru_cache(maxsize=2048)  # each request for ideas is held against the same earlier ones
 def _words(idea: Idea) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", idea.text.casefold()))

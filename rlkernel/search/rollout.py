@@ -16,8 +16,6 @@ from rlkernel.search.strategies import Strategy
 from rlkernel.search.tasks import Gate, Halt, Priority, Stop, together
 from rlkernel.types import Attempt, Idea, Status
 
-IDEAS_REMEMBERED = 200  # a new idea must differ from this many of the latest
-IDEAS_SHOWN = 24
 OUT_OF_MONEY = {Stop.BUDGET, Stop.PROBLEM_BUDGET, Stop.FIRST_ROUNDS}
 
 
@@ -113,12 +111,11 @@ class Rollout:
         await together(partial(self._sample, attempt, partial(render, attempt.idea)) for attempt in attempts)
 
     async def _propose(self, brief: Brief, branch: Branch, group_id: str) -> list[Idea]:
-        problem_hash, last = self.problem.hash, self.history.rounds_done
-        shown = self.journal.best_of_each_idea(problem_hash, last - IDEAS_SHOWN, last, IDEAS_SHOWN)
-        render = partial(self.shared.prompter.ideas, brief, branch.ideas, shown)
+        problem_hash = self.problem.hash
+        render = partial(self.shared.prompter.ideas, brief, branch.ideas, self.history.ideas_shown)
         question = Question(f"{group_id}-ideas", "ideas", problem_hash, self.priority, render)
         reply = await self.shared.caller.ask(question)
-        ideas, fault = read_ideas(reply, self.journal.ideas_tried(problem_hash, last, IDEAS_REMEMBERED), branch.ideas)
+        ideas, fault = read_ideas(reply, self.history.ideas_tried, branch.ideas)
         if not ideas:
             self.journal.add_attempt(
                 Attempt(question.id, problem_hash, self.round, "ideas", question.id, branch.parent_id)

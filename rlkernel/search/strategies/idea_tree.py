@@ -11,12 +11,8 @@ MIN_SHARE_OF_BEST = 0.5
 
 def winners(history: History, config: SearchConfig) -> list[Attempt]:
     """The fastest kernel, then the fastest of each other technique that is at least half as fast."""
-    ranked = history.fastest(max(CONTENDERS, 2 * config.width))
-    by_technique: dict[str | None, Attempt] = {}
-    for attempt in ranked:
-        if speedup_of(attempt) >= MIN_SHARE_OF_BEST * speedup_of(ranked[0]):
-            by_technique.setdefault(attempt.idea.technique if attempt.idea else None, attempt)
-    return list(by_technique.values())[: min(config.beam, config.ideas)]
+    ranked = history.fastest_techniques(max(CONTENDERS, 2 * config.width), min(config.beam, config.ideas))
+    return [attempt for attempt in ranked if speedup_of(attempt) >= MIN_SHARE_OF_BEST * speedup_of(ranked[0])]
 
 
 def plan(history: History, config: SearchConfig) -> list[Branch]:
