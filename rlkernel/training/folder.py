@@ -2,11 +2,13 @@
 
 import json
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import UsageError
-from rlkernel.files import expand_home, write_text
+from rlkernel.files import expand_home, sole_writer, write_text
 from rlkernel.training.config import TrainConfig
 from rlkernel.training.record import RECORD_NAME, TrainingRecord, read_record
 
@@ -50,9 +52,13 @@ class RunFolder:
         whole = [record.parent for record in self._path.glob(f"checkpoint-*/{RECORD_NAME}")]
         return max(whole, key=lambda folder: (len(folder.name), folder.name), default=None)
 
-    def begin(self) -> None:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For the one process that saves. Raises `UsageError` while another run has the folder."""
         self._path.mkdir(parents=True, exist_ok=True)
-        write_text(self._path / RUN_NAME, json.dumps({"id": self.id, "settings": self._settings}, indent=1))
+        with sole_writer(self._path / ".lock"):
+            write_text(self._path / RUN_NAME, json.dumps({"id": self.id, "settings": self._settings}, indent=1))
+            yield
 
     def _check_stored(self) -> str:
         try:

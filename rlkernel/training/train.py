@@ -51,9 +51,9 @@ def _train(config: TrainConfig, views: Views, folder: RunFolder) -> TrainingReco
         reward = None
         if views.method == "grpo":
             reward = stack.enter_context(live_rewards(config, data.rows[0], arguments.world_size))
-        resume_point = folder.resume_point()
         if arguments.should_save:
-            folder.begin()
+            stack.enter_context(folder.writing())
+        resume_point = folder.resume_point()
         callbacks: list[object] = [recorder]
         if config.wandb.project and arguments.should_save:
             callbacks.append(logger := WandbLogger(config.wandb, folder.id, config.out, settings))

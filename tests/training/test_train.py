@@ -141,6 +141,18 @@ async def test_grpo_takes_steps_on_a_servers_rewards(tmp_path_factory, tmp_path,
         await check_grpo(lab, tmp_path / "out", {"url": server.url})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", ["sft", "dpo", "kto"])
+async def test_each_trainer_takes_steps_on_the_card(tmp_path_factory, tmp_path, grader, view):
+    lab = Lab(await collected(tmp_path_factory, grader, "cuda"), tmp_path)
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    train(lab.config(view, tmp_path / "out", batch_size=2))
+    assert torch.cuda.max_memory_allocated() > held
+    assert has_moved(tmp_path / "out")
+    assert (await lab.sample(tmp_path / "out", max_tokens=3)).completion_tokens
+
+
 def test_the_loss_covers_the_reasoning_and_not_the_prompt(lab, tmp_path):
     model = tiny_model(tmp_path / "model", lab.texts, STRIPPING)
     config = lab.config("sft", tmp_path / "out", model=model, data=lab.view("sft", reasoning="keep"))
@@ -193,6 +205,21 @@ def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, monkeypatch):
     assert train(config.model_copy(update={"steps": 5, "wandb": WandbConfig()})).stages[-1].steps == 5
     with pytest.raises(UsageError, match="has taken 5 steps"):
         train(config)
+
+
+def test_a_second_run_cannot_write_to_the_folder_of_one_that_is_going(lab, tmp_path, monkeypatch):
+    config, on_save, refused = lab.config("sft", tmp_path, steps=1), Recorder.on_save, []
+
+    def begin_another(*args, **more):
+        with pytest.raises(UsageError, match="is in use") as refusal:
+            train(config.model_copy(update={"seed": 1}))
+        refused.append(refusal)
+        on_save(*args, **more)
+
+    monkeypatch.setattr(Recorder, "on_save", begin_another)
+    record = train(config)
+    assert refused
+    assert train(config) == record
 
 
 async def test_the_record_grows_over_checkpoints(lab, tmp_path):
