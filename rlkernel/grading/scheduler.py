@@ -38,14 +38,19 @@ class _Errand:
     failures: int = 0
 
 
+@dataclass
+class _Load:
+    builders: int
+    calls: int = 0  # being served
+
+
 class Scheduler:
     """A `Grader`. With no station or no workshop left, it waits `patience_s` for one to be added."""
 
     def __init__(self, patience_s: float = 0.0) -> None:
         self.hardware: Hardware | None = None
         self._patience_s = patience_s
-        self._workshops: dict[Workshop, int] = {}  # with the number of calls that each is serving
-        self._builders: dict[Workshop, int] = {}
+        self._workshops: dict[Workshop, _Load] = {}
         self._stations: dict[Station, asyncio.Task[None]] = {}
         self._set_aside = 0
         self._last_failure = "there is no device to grade on"
@@ -58,12 +63,10 @@ class Scheduler:
 
     def add_workshop(self, workshop: Workshop, builders: int = 1) -> None:
         """Work is shared in proportion to `builders`."""
-        self._workshops.setdefault(workshop, 0)
-        self._builders[workshop] = builders
+        self._workshops.setdefault(workshop, _Load(builders)).builders = builders
 
     def remove_workshop(self, workshop: Workshop) -> None:
         self._workshops.pop(workshop, None)
-        self._builders.pop(workshop, None)
 
     def remove_station(self, station: Station) -> None:
         """Its job in hand goes to another."""
@@ -83,7 +86,7 @@ class Scheduler:
             "stations": len(self._stations),
             "stations_set_aside": self._set_aside,
             "workshops": len(self._workshops),
-            "building": sum(self._workshops.values()),
+            "building": sum(load.calls for load in self._workshops.values()),
             "waiting": sum(map(len, self._waiting.values())),
             "reused": self._verdicts.hits,
         }
@@ -179,10 +182,10 @@ class Scheduler:
         tried: list[Workshop] = []
         while True:
             await self._await_any(self._workshops)
-            workshop = min(
-                self._workshops, key=lambda one: (tried.count(one), self._workshops[one] / self._builders[one])
+            workshop, load = min(
+                self._workshops.items(), key=lambda item: (tried.count(item[0]), item[1].calls / item[1].builders)
             )
-            self._workshops[workshop] += 1
+            load.calls += 1
             try:
                 return await do(workshop)
             except MachineError as error:
@@ -191,8 +194,7 @@ class Scheduler:
                 if len(tried) == _TRIES:
                     raise
             finally:
-                if workshop in self._workshops:
-                    self._workshops[workshop] -= 1
+                load.calls -= 1
 
     async def _at_station(self, key: str, do: Callable[[Station], Awaitable[Result]]) -> Result:
         errand = _Errand(key, do)

@@ -14,7 +14,7 @@ from rlkernel.grading.device.programs import preload_triton
 from rlkernel.grading.hosts import Notify
 from rlkernel.grading.jobs import Hardware, Job, problem_key
 from rlkernel.grading.messages import Plan
-from rlkernel.grading.sandbox.child import ChildFailed
+from rlkernel.grading.sandbox.child import Child, ChildFailed
 from rlkernel.grading.shares import Share
 from rlkernel.grading.station.crew import Crew
 from rlkernel.grading.station.outcomes import NeedsBuild
@@ -39,10 +39,7 @@ class StationService:
         if self._crew.gpu:
             preload_triton()
         self._crew.call_spares()
-        try:
-            name, architecture, self._memory_bytes = judge.call("hardware")
-        except ChildFailed as failure:
-            raise MachineError(f"the judge could not start: {str(failure).splitlines()[-1]}") from failure
+        name, architecture, self._memory_bytes = _hardware_of(judge)
         self._hardware = Hardware(name, architecture)
         return self._hardware
 
@@ -102,13 +99,20 @@ class StationService:
 
     def _too_large(self, problem: str, rules: Rules) -> str | None:
         """Grades the reference as its own candidate, to learn whether anything could pass on this device."""
+        key = problem_key(problem, rules)
+        vetted = self._problems[key]
+        if isinstance(vetted, str):
+            return vetted
+        if vetted.fits:
+            return None
         self._crew.dismiss_runner(wait=True)
         lenient = rules.model_copy(update={"require_kernel": False, "libraries": True})
         verdict, failed = self._try_twice(Job(problem, f"{problem}\nModelNew = Model\n", lenient))
         if not failed:
+            vetted.fits = True
             return None
         fault = f"The reference cannot be graded against itself on {self._hardware.name}. {verdict.feedback}"
-        self._problems[problem_key(problem, rules)] = fault
+        self._problems[key] = fault
         return fault
 
     def _close_arenas(self) -> None:
@@ -136,10 +140,7 @@ class StationService:
         # Other kinds of input can be what crashes a reference, such as negative values in a device-side assert.
         for kinds in (_KINDS, _KINDS[:1]):
             judge = self._crew.judge
-            try:
-                judge.call("hardware")
-            except ChildFailed as failure:
-                raise MachineError(f"the judge could not start: {failure}") from failure
+            _hardware_of(judge)  # so that a judge that cannot start is not blamed on the problem
             try:
                 reply = judge.call("vet", key, problem, rules.model_dump(), kinds)
                 if reply.get("out_of_memory"):
@@ -157,3 +158,10 @@ class StationService:
                     break
         self.start()  # raises if the device itself has failed
         return fault
+
+
+def _hardware_of(judge: Child) -> Any:
+    try:
+        return judge.call("hardware")
+    except ChildFailed as failure:
+        raise MachineError(f"the judge could not start: {str(failure).splitlines()[-1]}") from failure

@@ -39,6 +39,7 @@ class Vetted:
     alone_ms: float
     overhead_ms: dict[int, float] = field(default_factory=dict)
     ceilings: dict[str, float] | None = None
+    fits: bool = False  # the reference has been graded as its own candidate, and had enough memory
 
 
 class Trial:
