@@ -38,13 +38,17 @@ def median_ms(model, inputs):
     return statistics.median(times[WARM_UPS:])
 
 
+def relative_error(output, truth):
+    return float((output.double() - truth).norm() / truth.norm())
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem")
     parser.add_argument("kernel")
     parser.add_argument("--build-only", action="store_true", help="fill TORCH_EXTENSIONS_DIR, and stop")
-    parser.add_argument("--always-time", action="store_true", help="also where allclose fails")
+    parser.add_argument("--always-time", action="store_true", help="even if allclose fails; adds errors from float64")
     parser.add_argument("--compile", action="store_true", help="also time the reference under torch.compile")
     args = parser.parse_args()
     problem = runpy.run_path(args.problem)
@@ -60,10 +64,13 @@ def main():
         tolerance = 1e-2 if expected.itemsize < 4 else 1e-4
         result["allclose"] &= expected.shape == output.shape and torch.allclose(expected, output, tolerance, tolerance)
     if result["allclose"] or args.always_time:
-        result["relative_error"] = float((output.double() - expected.double()).norm() / expected.double().norm())
+        result["relative_error"] = relative_error(output, expected.double())
         result |= {"kernel_ms": median_ms(candidate, inputs), "baseline_ms": median_ms(reference, inputs)}
         if args.compile:
             result["compiled_ms"] = median_ms(torch.compile(reference), inputs)
+    if args.always_time:
+        truth = reference.double()(*(x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs))
+        result |= {"kernel_error": relative_error(output, truth), "baseline_error": relative_error(expected, truth)}
     print(json.dumps(result))
 
 
