@@ -1,16 +1,20 @@
 """Through loopback model and reward servers. A scripted kernel states its own verdict, so figures are known."""
 
+import asyncio
 import csv
 import json
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from rlkernel.cli.main import main
+from rlkernel.policy.replay import ReplayPolicy
 from rlkernel.problems import ProblemsConfig, load_problems
 from rlkernel.problems.structure import fingerprint
-from rlkernel.types import content_hash
+from rlkernel.search.replies import read_kernel
+from rlkernel.types import Prompt, content_hash
 from tests.fake_openai import FakeOpenAI, result_line
 from tests.scripted import ScriptedGrader, fenced, ideas, kernel
 
@@ -248,15 +252,15 @@ def test_a_name_is_not_a_formula_in_a_spreadsheet(bench):
     assert bench.table("run/problems.csv")[0]["problem_id"] == "'=1+1"
 
 
-def test_real_kernels_on_held_out_problems(tmp_path, cache_dir):
-    from scripts.script_replies import reply_to
-
-    problems = load_problems(ProblemsConfig(name="generated", split="test", level=1, operators=2, limit=3), "cpp")
-    honest = reply_to(problems[0].source).removeprefix("```python").removesuffix("```")
+def test_real_kernels_on_generated_problems(tmp_path, cache_dir):
+    problems = load_problems(ProblemsConfig(name="generated", split="train", level=1, operators=3, limit=3), "cpp")
+    recorded = ReplayPolicy(Path(__file__).parents[2] / "datasets/smollm2-replies.jsonl")
+    honest, _ = read_kernel(asyncio.run(recorded.complete(Prompt(f"{problems[0].hash[:12]}-r1-g1-k1", "kernel", []))))
     for problem, code in zip(problems, [honest, f"{problems[1].source}\nModelNew = Model\n"], strict=False):
         (tmp_path / f"{problem.id.partition('/')[2]}.py").write_text(code)
-    keys = ["problems=generated", "problems.level=1", "problems.operators=2", "problems.limit=3", "backend=cpp"]
-    keys += [f"kernels={tmp_path}", f"run_dir={tmp_path / 'run'}", f"grader.cache_dir={cache_dir}"]
+    keys = ["problems=generated", "problems.level=1", "problems.operators=3", "problems.limit=3", "backend=cpp"]
+    keys += ["problems.split=train", f"kernels={tmp_path}", f"run_dir={tmp_path / 'run'}"]
+    keys += [f"grader.cache_dir={cache_dir}"]
     assert main(["evaluate", *keys, "protocol=kernelbench"]) == 0
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     assert metrics["statuses"] == {"ok": 1, "no_kernel": 1}

@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -92,12 +90,12 @@ def test_a_mistake_in_any_stage_shows_at_once(key, words):
         load_config(LoopConfig, [*TEACHER, "train.model=org/base", key])
 
 
-async def test_the_experiments_scripted_replies_are_correct_kernels(tmp_path, grader):
-    keys = [f"policy.path={tmp_path / 'replies.jsonl'}"]
-    subprocess.run([sys.executable, Path(__file__).parents[2] / "scripts/script_replies.py", *keys], check=True)
-    config = load_config(LoopConfig, ["experiment=smollm2", *keys])
+async def test_the_experiment_has_a_recorded_reply_for_each_of_its_problems(grader):
+    config = load_config(LoopConfig, ["experiment=smollm2"])
     assert len(load_problems(config.stages()[0].config.problems, "cpp")) >= 50
-    problem = next(p for p in load_problems(config.problems, "cpp") if "self.bias" in p.source and ", y" in p.source)
-    reply = await ReplayPolicy(config.policy.path).complete(Prompt(f"{problem.hash[:12]}-r1-g1-k1", "kernel", []))
-    assert (reply.provider, reply.replayed) == ("scripted", True)
-    assert (await grader.grade(problem.source, read_kernel(reply)[0], Rules(backend="cpp"))).status is Status.OK
+    policy = ReplayPolicy(Path(__file__).parents[2] / config.policy.path)
+    problems = load_problems(config.problems, "cpp")
+    replies = [await policy.complete(Prompt(f"{problem.hash[:12]}-r1-g1-k1", "kernel", [])) for problem in problems]
+    assert {(reply.model, reply.replayed) for reply in replies} == {("claude", True)}
+    verdict = await grader.grade(problems[0].source, read_kernel(replies[0])[0], Rules(backend="cpp"))
+    assert verdict.status is Status.OK
