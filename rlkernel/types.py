@@ -21,7 +21,7 @@ class Record(BaseModel):
 
 
 def content_hash(source: str) -> str:
-    """Identifies source code, whatever its BOM, line endings and surrounding blank lines."""
+    """Identifies source code, whatever its BOM, line endings and surrounding white space."""
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").strip()
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import logging
+import math
 import random
 import socket
+import time
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -78,15 +80,16 @@ class AsyncClient:
     async def _post(self, path: str, fields: dict[str, Any], rules: AnyRules, answer: type[Answer]) -> Answer:
         body = fields | (rules.model_dump() if rules else {})
         async with self._connections:
-            waited_s = 0.0
+            deadline = math.inf
             while True:
                 try:
                     return await self._send(path, body, answer)
                 except _Away as error:
-                    if waited_s >= self._patience_s:
+                    deadline = min(deadline, time.monotonic() + self._patience_s)
+                    if time.monotonic() >= deadline:
                         raise MachineError(str(error)) from error
                     logger.info("%s; trying again", error)
-                    waited_s += await _pause(min(1.0, self._patience_s))
+                    await _pause(min(1.0, self._patience_s))
 
     async def _send(self, path: str, body: dict[str, Any] | None, answer: type[Answer]) -> Answer:
         while True:
@@ -195,8 +198,6 @@ def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-async def _pause(seconds: float) -> float:
+async def _pause(seconds: float) -> None:
     """A little longer than asked, so that clients that were refused together do not return together."""
-    seconds = min(max(seconds, 0.05), 300) * random.uniform(1, 1.5)
-    await asyncio.sleep(seconds)
-    return seconds
+    await asyncio.sleep(min(max(seconds, 0.05), 300) * random.uniform(1, 1.5))

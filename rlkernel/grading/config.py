@@ -46,5 +46,15 @@ class GraderConfig(Record):
     problem_timeout_s: PositiveFloat = Field(300, description="for each step of a reference")
     memory_gb: PositiveFloat | None = Field(None, description="host memory of a candidate; default from the machine")
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether a reward server grades."""
+        return self.name == "remote" or self.url is not None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this machine alone grades."""
+        return self.name == "local" and not self.is_remote
+
     def rules(self, backend: Backend) -> Rules:
         return Rules(backend=backend, **self.model_dump(include=set(Rules.model_fields)))

@@ -17,11 +17,12 @@ from typing import Literal
 
 from rlkernel.errors import RlkernelError
 from rlkernel.grading import machine
+from rlkernel.grading.build.toolchain import nvcc_host_flags, python_headers
 from rlkernel.grading.client import AsyncClient
 from rlkernel.grading.config import GRADER_VERSION, GraderConfig
 from rlkernel.grading.sandbox.commands import Commands, Finished
 from rlkernel.grading.sandbox.confine import obstacle
-from rlkernel.grading.sandbox.jail import Jail, Limits, cuda_home
+from rlkernel.grading.sandbox.jail import Jail, Limits, cuda_home, cxx_name
 from rlkernel.types import Backend
 
 MIN_FREE_GB = 2
@@ -115,10 +116,10 @@ async def _sandbox(enabled: bool) -> Check:
 
 
 async def _compiler(confined: bool) -> Check:
-    name = os.environ.get("CXX", "c++")
+    name = cxx_name()
     if (compiler := shutil.which(name)) is None:
         return Check("compiler", "failed", f"there is no {name}", "install g++ (apt install g++), or name one in CXX")
-    headers = Path(sysconfig.get_path("include"))
+    headers = python_headers()
     if not (headers / "Python.h").exists():
         package = f"python{sysconfig.get_python_version()}-dev"
         return Check("compiler", "failed", f"there is no Python.h in {headers}", f"apt install {package}")
@@ -139,6 +140,8 @@ def _driver() -> Check:
         return Check("driver", "failed", "nvidia-smi: " + listing.partition("\n")[0], remedy)
     visible = machine.visible_gpus()
     cards = [row for row in rows if any(card == row[0] or row[1].startswith(card) for card in visible)] or rows
+    if (major := cards[0][3].partition(".")[0]).isdecimal() and int(major) < machine.MIN_DRIVER:
+        return Check("driver", "failed", f"{cards[0][3]} is too old", f"install driver {machine.MIN_DRIVER} or later")
     for index, _, name, _, mode, _ in cards:
         if mode.lower() != "default":
             found = f"card {index} ({name}) is in {mode} mode, and judge and runner have to share it"
@@ -171,7 +174,7 @@ async def _nvcc(torch_cuda: str | None, architecture: str | None, confined: bool
         found = f"{nvcc} is {release[0] if release else 'of no known release'}, and torch is for CUDA {torch_cuda}"
         return Check("nvcc", "failed", found, remedy)
     flags = [f"-arch={architecture}"] if architecture else []
-    finished = await _run([nvcc, *flags, "-c", _PROBES / "device.cu", "-o", "device.o"], confined)
+    finished = await _run([nvcc, *nvcc_host_flags(), *flags, "-c", _PROBES / "device.cu", "-o", "device.o"], confined)
     if finished.returncode:
         return Check("nvcc", "failed", _complaint(finished), f"{remedy}, with a version of g++ that it supports")
     return Check("nvcc", "ok", f"{release[0]}, at {nvcc}")

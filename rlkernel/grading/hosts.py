@@ -23,7 +23,7 @@ from unittest.mock import patch
 
 from rlkernel.errors import MachineError
 from rlkernel.grading.sandbox.confine import adopt_orphans, die_with_parent
-from rlkernel.grading.sandbox.jail import Jail, remove_scratch
+from rlkernel.grading.sandbox.jail import Jail, adopt_installed, installed, remove_scratch
 
 Notify = Callable[[Any], None]
 _HEADER = struct.Struct("<Q")
@@ -36,7 +36,7 @@ class Host:
     """
 
     def __init__(self, target: str, arguments: tuple[Any, ...], env: Mapping[str, str], copies: int = 1) -> None:
-        self._setup, self._env, self._copies = (target, arguments), env, copies
+        self._setup, self._env, self._copies = (target, arguments, installed()), env, copies
         self._process: asyncio.subprocess.Process | None = None
         self._free: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Queue()
         self._writers: list[asyncio.StreamWriter] = []
@@ -159,7 +159,8 @@ def _main(descriptors: list[int]) -> None:
     try:
         signal.signal(signal.SIGTERM, _leave)
         die_with_parent(signal.SIGTERM)
-        target, arguments = pickle.loads(Path("setup").read_bytes())
+        target, arguments, readable = pickle.loads(Path("setup").read_bytes())
+        adopt_installed(readable)
         _import_torch()
         kind = pkgutil.resolve_name(target)
         gc.freeze()  # or each child's first collection would copy the whole heap

@@ -6,13 +6,16 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+MIN_DRIVER = 555  # the first with cuCtxRecordEvent, by which one timer covers every stream
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> list[int]:
     """Those that the job may run on, no more of them than its CPU quota pays for."""
     allowed = sorted(os.sched_getaffinity(0))
-    quotas = [int(quota) / int(period) for quota, period in _cgroup_values("", "cpu.max") if quota != "max"]
+    version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=True)
+    limits = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
+    quotas = [int(quota) / int(period) for quota, period in limits if quota not in ("max", "-1")]
     return allowed[: max(1, int(min([len(allowed), *quotas])))]
 
 
@@ -44,9 +47,9 @@ def _cgroup_values(controller: str, name: str) -> list[list[str]]:
     """The words of one control file, in our cgroup and in each above it."""
     values = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers == controller:
+            if controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
                 files = [_CGROUPS / controller / folder / name for folder in (own, *own.parents)]
                 values += [file.read_text().split() for file in files if file.exists()]

@@ -36,7 +36,7 @@ class Pair:
 
     @cached_property
     def key(self) -> str:
-        """Names all that decides the verdict, and so changes with an edit but not with a move."""
+        """Of the sources, the rules and the grader's version, so it changes with an edit but not with a move."""
         parts = [content_hash(self.problem), content_hash(self.kernel), self.rules.model_dump(), GRADER_VERSION]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -78,9 +78,11 @@ def listed_pairs(listing: Path, rules: Rules, read: ReadSource) -> list[Pair]:
         try:
             line = _Line.model_validate_json(text)
             problem, kernel = (listing.parent / expand_home(path) for path in (line.problem, line.kernel))
-            name = line.id or str(line.kernel)
-            uses[name] += 1
-            name += f"#{uses[name]}" if uses[name] > 1 else ""
+            name = given = line.id or str(line.kernel)
+            while uses[name]:
+                uses[given] += 1
+                name = f"{given}#{uses[given]}"
+            uses[name] = 1
             pairs.append(Pair(name, problem, kernel, read(problem), read(kernel), line.over(rules)))
         except ValidationError as error:
             raise UsageError(f"{listing}, line {number}: {explain(error)}") from error

@@ -23,11 +23,12 @@ _LINE_START = b'{"schema_version": '
 
 
 class ResultsFile:
-    """Only ever appended to, by one process at a time. Of several lines with one id and key, the last counts."""
+    """Only ever appended to, by one process at a time. Of several lines with one id, the last counts."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._verdicts: dict[str, dict[str, Verdict]] = {}  # by key, then by id
+        self._newest_keys: dict[str, str] = {}  # by id
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +48,10 @@ class ResultsFile:
         """The verdicts that need no second try, by id."""
         return self._verdicts.get(key, {})
 
+    def ends_with(self, pair: Pair) -> bool:
+        """Whether the last line with the pair's id is about its present content."""
+        return self._newest_keys.get(pair.id) == pair.key
+
     def append(self, pair: Pair, verdict: Verdict) -> None:
         line = {
             "schema_version": RESULTS_VERSION,
@@ -63,6 +68,7 @@ class ResultsFile:
         self._remember(pair.key, pair.id, verdict)
 
     def _remember(self, key: str, name: str, verdict: Verdict) -> None:
+        self._newest_keys[name] = key
         if verdict.status is not Status.INFRA_ERROR:
             self._verdicts.setdefault(key, {})[name] = verdict
 
@@ -96,8 +102,9 @@ def unfinished(pairs: Sequence[Pair], results: ResultsFile, *, fresh: bool) -> l
     for pair in pairs:
         known = results.finished(pair.key)
         if pair.id in known:
-            continue
-        if known and not fresh:
+            if not results.ends_with(pair):  # an edit was undone
+                results.append(pair, known[pair.id])
+        elif known and not fresh:
             results.append(pair, next(iter(known.values())))
         else:
             left.append(pair)

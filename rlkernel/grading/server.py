@@ -20,6 +20,7 @@ from rlkernel.grading.access import admit, check_exposure
 from rlkernel.grading.config import GRADER_VERSION, MAX_SOURCE_BYTES
 from rlkernel.grading.metrics import Metrics
 from rlkernel.grading.requests import DEFAULT_PORT, GradeRequest, Health, VetRequest, check_size, explain, to_json
+from rlkernel.text import one_line
 from rlkernel.types import Grader, Record, Rules
 
 logger = logging.getLogger(__name__)
@@ -175,7 +176,7 @@ async def _read_object(request: web.Request) -> dict[str, Any]:
     except TimeoutError as error:
         raise web.HTTPRequestTimeout(text=f"the body did not arrive within {UPLOAD_TIMEOUT_S:g} s") from error
     except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise web.HTTPBadRequest(text=f"the body is not JSON: {' '.join(str(error).split())[:200]}") from error
+        raise web.HTTPBadRequest(text=f"the body is not JSON: {one_line(str(error), 200)}") from error
     if not isinstance(fields, dict):
         raise web.HTTPBadRequest(text='the body must be a JSON object, like {"problem": SOURCE, "kernel": SOURCE}')
     return fields

@@ -1,5 +1,6 @@
 """Divides the job's cores and memory between stations and builders."""
 
+import logging
 import os
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from rlkernel.grading.config import GraderConfig
 
 _BUILD_BYTES = 3 << 30  # the peak of nvcc on the stock headers
 _ROOMY_CORES = 8  # for each card: from here on, its spare runners get cores that no build uses
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ def divide(config: GraderConfig, gpu: bool) -> tuple[list[Share], list[int]]:
     cores, threads = machine.cores(), 1 if gpu else config.threads
     if threads > len(cores):
         raise UsageError(f"grader.threads={threads} is more than the {len(cores)} cores that this job has")
+    if gpu and len(cores) <= len(cards):
+        _log.warning(
+            "with %d cores for %d cards, builds share the cores that time, and disturb them", len(cores), len(cards)
+        )
     # Graders that share a machine should not all time on its first core.
     turn = os.getpid() % len(cores)
     cores = cores[turn:] + cores[:turn]

@@ -53,6 +53,7 @@ async def test_each_fault_comes_with_its_remedy(doctor, monkeypatch, tmp_path):
         ("0, GPU-a, H100, 580.1, Default, 70000\n1, GPU-b, H100, 580.1, Default, 0", "ok", "580.1, with 1 x H100"),
         ("1, GPU-b, H100, 580.1, Default, 70000", "warning", "70000 MiB in use"),
         ("1, GPU-b, H100, 580.1, Exclusive_Process, [N/A]", "failed", "Exclusive_Process mode"),
+        ("1, GPU-b, H100, 550.54.15, Default, 0", "failed", "550.54.15 is too old"),
         ("Failed to initialize NVML: Driver/library version mismatch", "failed", "version mismatch"),
     ],
 )

@@ -68,6 +68,20 @@ async def test_a_second_call_grades_only_what_is_unfinished(grade, remote):
     assert json.loads((await grade(*line, "grader.precision=relaxed"))[1])["graded"] == 5
 
 
+async def test_the_last_line_of_an_id_is_about_the_file_as_it_is(grade, remote):
+    for text in ("ok", "wrong", "ok", "ok"):
+        write({"k.py": text})
+        await grade("problem=p.py", "kernel=k.py", "out=out.jsonl")
+    assert ([row["status"] for row in results()], len(remote[1].calls)) == (["ok", "wrong", "ok"], 2)
+
+
+async def test_ids_are_made_distinct(grade):
+    lines = [json.dumps({"problem": "p.py", "kernel": "k/a.py", "id": name}) for name in ("a", "a#3", "a", "a", "a#2")]
+    write({"pairs.jsonl": "\n".join(lines)})
+    await grade("pairs=pairs.jsonl", "out=out.jsonl")
+    assert {row["id"] for row in results()} == {"a", "a#3", "a#2", "a#4", "a#2#2"}
+
+
 async def test_pairs_are_all_in_flight_at_once(grade, remote):
     write({f"many/{index}.py": f"wait {index} ok" for index in range(100)})
     running = asyncio.ensure_future(grade("problem=p.py", "kernel=many", "out=out.jsonl"))

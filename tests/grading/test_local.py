@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from rlkernel.errors import MachineError
+from rlkernel.grading import hosts
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.local import LocalGrader
 from rlkernel.grading.sandbox import jail
@@ -171,3 +172,30 @@ async def test_infinities_by_design_must_be_matched(grader):
     for value, status in [("-torch.inf", Status.OK), ("torch.inf", Status.WRONG), ("-1e30", Status.WRONG)]:
         verdict = await grader.grade(problem(masked.format("-torch.inf")), kernel(masked.format(value)), LENIENT)
         assert verdict.status is status, verdict.feedback
+
+
+async def test_the_home_stays_closed_even_where_libraries_are_looked_for_in_it(cache_dir, tmp_path, monkeypatch):
+    for name in ("home/key", "libraries/notes"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("was read")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path / 'home'}:{tmp_path / 'libraries'}", prepend=":")
+    monkeypatch.setattr(hosts, "installed", jail.installed.__wrapped__)
+    async with LocalGrader(GraderConfig(cache_dir=cache_dir)) as grader:
+        for name, words in [("home/key", "PermissionError"), ("libraries/notes", "Exception: was read")]:
+            spy = f"raise Exception(open({str(tmp_path / name)!r}).read())"
+            assert words in (await grader.grade(problem(), spy, CPP)).feedback
+
+
+async def test_a_compiled_baseline_is_for_its_own_sizes_whatever_was_vetted_before(grader):
+    for rows in (32, 48):
+        source = problem("x * 2 if has_static_value(x.shape[0]) else 1 // 0", f"torch.rand({rows}, 256)")
+        source += "from torch.fx.experimental.symbolic_shapes import has_static_value\n"
+        assert (await grader.vet(source, Rules(backend="cpp", baseline="compile"))).fault is None
+
+
+@pytest.mark.gpu
+async def test_a_kernel_cannot_pass_its_failure_off_as_the_profilers(grader):
+    broken = "import ctypes\ndef refuse(*_): raise OSError('CUPTI error 1')\nctypes.CDLL = refuse"
+    verdict = await grader.grade(problem(), kernel(before=broken), Rules(require_kernel=False))
+    assert (verdict.status, "being profiled" in verdict.feedback) == (Status.RUNTIME_ERROR, True), verdict.feedback

@@ -61,6 +61,8 @@ async def test_identical_candidates_are_graded_once_unless_fresh(scheduler):
     await scheduler.grade("p", "a\nb", RULES, fresh=True)
     await scheduler.grade("p", "a\nb", Rules(precision="relaxed"))
     assert len(station.jobs) == 3
+    await scheduler.grade("p", " a\nb", RULES)  # which Python does not parse
+    assert len(station.jobs) == 4
 
 
 async def test_work_is_grouped_by_problem_and_none_starves(scheduler):

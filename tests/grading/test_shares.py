@@ -25,3 +25,21 @@ def test_what_the_machine_lacks_is_named(monkeypatch):
         shares.divide(GraderConfig(gpus=[2]), gpu=True)
     with pytest.raises(UsageError, match="threads"):
         shares.divide(GraderConfig(threads=10_000), gpu=False)
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "count"),
+    [
+        ("0::/job", {"job/cpu.max": "400000 100000", "cpu.max": "max 100000"}, 4),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "250000", "cpu/job/cpu.cfs_period_us": "100000"}, 2),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 96),
+    ],
+)
+def test_a_quota_of_either_version_of_cgroups_limits_the_cores(monkeypatch, tmp_path, listing, files, count):
+    for name, text in (files | {"own": listing}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
+    assert len(machine.cores()) == count

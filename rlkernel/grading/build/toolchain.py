@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from rlkernel.errors import MachineError
-from rlkernel.grading.sandbox.jail import cuda_home
+from rlkernel.grading.sandbox.jail import cuda_home, cxx_name
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Toolchain:
 
 @cache
 def find_toolchain(gpu: bool) -> Toolchain:
-    cxx = shutil.which(name := os.environ.get("CXX", "c++"))
+    cxx = shutil.which(name := cxx_name())
     if not cxx:
         raise MachineError(f"there is no C++ compiler called {name}: install g++, or name one in CXX")
     package = importlib.util.find_spec("torch")
     if not package or not package.origin:
         raise MachineError("PyTorch is not installed")
     torch = Path(package.origin).parent
-    python_include = Path(sysconfig.get_path("include", scheme="posix_prefix"))
+    python_include = python_headers()
     if not (python_include / "Python.h").exists():
         raise MachineError(f"Python.h is not in {python_include}: install Python's headers (python3-dev)")
     stock = (torch / "utils/cpp_extension.py").read_text()
@@ -56,6 +56,14 @@ def find_toolchain(gpu: bool) -> Toolchain:
     identity = [(torch / "version.py").read_text(), sys.version, cuda, [(p.st_size, p.st_mtime) for p in programs]]
     standard = _setting(r"cflags = common_cflags \+ \[.-fPIC., .(-std=c\+\+\d\d)", stock)
     return Toolchain(cxx, standard, torch, python_include, cuda, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+def python_headers() -> Path:
+    return Path(sysconfig.get_path("include", scheme="posix_prefix"))
+
+
+def nvcc_host_flags() -> list[str]:
+    return ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
 
 
 @cache
@@ -78,10 +86,9 @@ def _find_cuda(torch: Path, stock: str) -> Cuda:
     if not (torch / "lib/libtorch_cuda.so").exists():
         raise MachineError("this PyTorch has no CUDA support, so it cannot build CUDA extensions")
     flags = ast.literal_eval(_setting(r"\nCOMMON_NVCC_FLAGS = (\[[^]]*\])", stock))
-    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
     wheels = torch.parent / "nvidia"
     return Cuda(
-        nvcc=(str(home / "bin/nvcc"), *host, *flags),
+        nvcc=(str(home / "bin/nvcc"), *nvcc_host_flags(), *flags),
         includes=(home / "include", *sorted(wheels.glob("*/include"))),
         libraries=(home / "lib64" if (home / "lib64").exists() else home / "lib", *sorted(wheels.glob("*/lib"))),
     )

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from rlkernel.grading.machine import MIN_DRIVER
+
 _OUT_OF_MEMORY = 2
 _PINNED, _POSIX_DESCRIPTOR, _ON_DEVICE, _READ_WRITE = 1, 1, 1, 3
 _PERSISTING_L2_LIMIT = 6
@@ -91,9 +93,11 @@ def unpin_l2() -> None:
 
 
 class Interval:
-    """Two events that bracket the work of every stream in the context. Needs driver 555 (CUDA 12.5) or later."""
+    """Two events that bracket the work of every stream in the context."""
 
     def __init__(self) -> None:
+        if not hasattr(_library(), "cuCtxRecordEvent"):
+            raise RuntimeError(f"timing needs NVIDIA driver {MIN_DRIVER} or later")
         self._context, self._start, self._drained, self._end = c_void_p(), c_void_p(), c_void_p(), c_void_p()
         _call("cuCtxGetCurrent", byref(self._context))
         for event, flags in ((self._start, 0), (self._drained, _UNTIMED), (self._end, 0)):

@@ -25,6 +25,7 @@ from rlkernel.types import Rules
 
 _MAX_PROBLEMS = 64
 _CHECKED_CALLS = 4  # of each timed batch
+_ALONE_CALLS, _ALONE_S = 24, 0.05  # beyond three batches, a baseline is timed until either is reached
 
 
 class Judge:
@@ -72,7 +73,7 @@ class Judge:
         """The baseline's time, as it is taken beside a candidate."""
         times: list[float] = []
         start = time.monotonic()
-        while len(times) < 3 * self._plan.slots or (len(times) < 24 and time.monotonic() - start < 0.05):
+        while len(times) < 3 * self._plan.slots or (len(times) < _ALONE_CALLS and time.monotonic() - start < _ALONE_S):
             self.stage(self._plan.slots)
             times += self._time_baseline()[0]
         self.close()
@@ -203,7 +204,8 @@ class Judge:
     def _admit(self, key: str, problem: str, rules: Rules, kinds: list[str]) -> None:
         self.close()
         reference = Reference(problem, rules, self._device, kinds, self._budget_bytes // 2)
-        baseline = torch.compile(reference.changed) if rules.baseline == "compile" else reference.changed
+        # All problems share a file name, by which Dynamo would take this one's sizes for an earlier one's, changed.
+        baseline = torch.compile(reference.changed, dynamic=False) if rules.baseline == "compile" else reference.changed
         plan = Plan.with_room(
             precision=reference.precision,
             cast=reference.inputs.dtype is not None,

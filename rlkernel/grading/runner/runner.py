@@ -129,6 +129,9 @@ class Runner:
 
         return [launch.model_dump() for launch in record_launches(call)]
 
+    def try_profiler(self) -> None:
+        record_launches(self._device.drain)
+
     def spin(self, inputs: Description, seconds: float) -> None:
         """Calls the model over and over, while the station samples where the time goes."""
         gc.disable()

@@ -18,7 +18,7 @@ from rlkernel.grading.sandbox.group import POLL_SECONDS, Group
 from rlkernel.grading.sandbox.jail import Jail, Limits, remove_scratch
 
 _STOP_SECONDS = 30
-Cause = Literal["raised", "died", "timeout", "limit", "garbled"]
+Cause = Literal["raised", "exited", "died", "timeout", "limit", "garbled"]
 
 
 class Attached(NamedTuple):
@@ -154,7 +154,7 @@ class Child:
             message = f"was killed by signal {status.si_status} ({signal.strsignal(status.si_status)})"
         if printed := self.group.printed(500, tail=True).strip().replace(f"{self.scratch}/", ""):
             message += f". It last printed:\n{printed}"
-        return ChildFailed(self, "died", message)
+        return ChildFailed(self, "exited" if status.si_code == os.CLD_EXITED else "died", message)
 
 
 def _live(

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -51,10 +51,10 @@ class Commands:
             yield
         finally:
             self._groups.remove(group)
+            if self._paused:  # it may outlive a caller that was cancelled, and nobody else would wake it
+                group.send(signal.SIGCONT)
 
-    async def run(
-        self, argv: Sequence[str], jail: Jail, limits: Limits, env: Mapping[str, str] | None = None
-    ) -> Finished:
+    async def run(self, argv: Sequence[str], jail: Jail, limits: Limits) -> Finished:
         """Runs in `jail.scratch`. Nothing of it is left running on return, or on cancellation."""
         with tempfile.TemporaryFile() as output:
             process = await asyncio.create_subprocess_exec(
@@ -63,7 +63,7 @@ class Commands:
                 stdout=output,
                 stderr=output,
                 cwd=jail.scratch,
-                env=jail.environment() | dict(env or {}),
+                env=jail.environment(),
                 start_new_session=True,
             )
             group = Group(process.pid, jail.scratch, output.fileno())

@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,8 @@ _SYSTEM = (
     *(f"/proc/{name}" for name in ("cpuinfo", "meminfo", "stat", "devices", "modules", "filesystems", "version")),
     *("/proc/driver", "/proc/sys/vm", "/proc/sys/kernel/osrelease"),
 )
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX")
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CUDA_DEVICE_ORDER")
+_adopted: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,9 @@ class Limits:
 
 @dataclass(frozen=True)
 class Jail:
-    """Reads the system's programs, Python, the compilers and `readable`. Writes only to `scratch`."""
+    """Reads the system's programs, Python and the compilers. Writes only to `scratch`."""
 
     scratch: Path
-    readable: tuple[Path, ...] = ()
     gpu: bool = False
     enabled: bool = True
 
@@ -53,13 +54,13 @@ class Jail:
             return None
         devices = [str(path) for path in Path("/dev").glob("nvidia*")] + ["/dev/dxg"] if self.gpu else []
         return {
-            "readable": [*_installed(), *map(str, self.readable)],
+            "readable": list(_adopted or installed()),
             "writable": [str(self.scratch), "/dev/null", *devices],
             "file_bytes": limits.scratch_bytes,
         }
 
     def environment(self) -> dict[str, str]:
-        """Nothing of the user's but where programs and libraries are."""
+        """Nothing of the user's but where programs and libraries are, and how cards are numbered."""
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         path = os.pathsep.join([sysconfig.get_path("scripts"), inherited.get("PATH", os.defpath)])
         home = str(self.scratch)
@@ -80,6 +81,10 @@ def require_sandbox() -> None:
         )
 
 
+def cxx_name() -> str:
+    return os.environ.get("CXX", "c++")
+
+
 def cuda_home() -> Path | None:
     """The CUDA toolkit, looked for in the order that `torch.utils.cpp_extension` does."""
     named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
@@ -90,15 +95,22 @@ def cuda_home() -> Path | None:
     return next((home for home in homes if (home / "include" / "cuda_runtime.h").exists()), None)
 
 
+def adopt_installed(paths: Iterable[str]) -> None:
+    """For a process that is not told the user's home, and so cannot work out `installed()` itself."""
+    _adopted[:] = paths
+
+
 @cache
-def _installed() -> tuple[str, ...]:
+def installed() -> tuple[str, ...]:
+    """What a confined process may read. The user's home is never among it, nor any folder above that."""
     prefixes = [Path(prefix) for prefix in ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)]
-    for compiler in (os.environ.get("CXX", "c++"), os.environ.get("CC", "gcc")):
+    for compiler in (cxx_name(), os.environ.get("CC", "gcc")):
         if found := shutil.which(compiler):
             prefixes.append(Path(found).resolve().parent.parent)
     paths = [prefix / part for prefix in prefixes if prefix != Path.home() for part in _PREFIX_PARTS]
     paths += [path for prefix in prefixes for path in prefix.glob("*-linux-gnu")]  # a conda compiler's sysroot
     paths += map(Path, [*site.getsitepackages(), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)])
+    paths += [Path(sysconfig.get_path(part)) for part in ("stdlib", "include")]  # of a Python installed in the home
     for package in ("torch", "pydantic"):
         if (spec := importlib.util.find_spec(package)) and spec.origin:
             paths.append(Path(spec.origin).parent.parent)

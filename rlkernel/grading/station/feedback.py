@@ -21,7 +21,7 @@ def describe(timing: Timing, profile: Profile, ceilings: dict[str, float]) -> st
             lines.append(f"- {len(rest)} more: {sum(launch.ms for launch, _ in rest):.3g} ms")
         if (busy_ms := sum(launch.ms for launch, _ in profile.launches)) < 0.7 * timing.kernel_ms - 0.005:
             lines.append(f"They add up to {busy_ms:.3g} ms: the rest goes to copies, launch gaps and the host.")
-    return "\n".join(lines + _limits(timing.kernel_ms, **ceilings))
+    return "\n".join([*lines, _limits(timing.kernel_ms, **ceilings)])
 
 
 def _launch(launch: Launch, own: bool) -> str:
@@ -37,11 +37,9 @@ def _launch(launch: Launch, own: bool) -> str:
     )
 
 
-def _limits(kernel_ms: float, memory_ms: float = 0.0, arithmetic_ms: float = 0.0) -> list[str]:
-    if not memory_ms:
-        return []
+def _limits(kernel_ms: float, memory_ms: float, arithmetic_ms: float) -> str:
     line = f"Moving inputs, weights and outputs once takes {memory_ms:.3g} ms at this device's measured bandwidth"
     if arithmetic_ms:
         line += f", and the reference's arithmetic takes {arithmetic_ms:.3g} ms at the rate of a large matrix product"
     limit = "arithmetic" if arithmetic_ms > memory_ms else "bandwidth"
-    return [f"{line}. The kernel reaches {max(memory_ms, arithmetic_ms) / kernel_ms:.0%} of the {limit} limit."]
+    return f"{line}. The kernel reaches {max(memory_ms, arithmetic_ms) / kernel_ms:.0%} of the {limit} limit."

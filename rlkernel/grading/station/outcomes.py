@@ -45,7 +45,7 @@ def rejection(failure: ChildFailed, job: Job, step: str) -> Rejected:
     if failure.cause == "timeout":
         return Rejected(Status.TIMEOUT, f"The kernel {failure}, while {step}.")
     # A kernel may catch the failure of its build, and trip over the missing extension later.
-    if broken and (failure.cause == "raised" or str(failure).startswith("exited")):
+    if broken and failure.cause in ("raised", "exited"):
         if broken.timed_out:
             return Rejected(Status.TIMEOUT, "The build did not finish in time.")
         return Rejected(Status.COMPILE_ERROR, broken.errors)

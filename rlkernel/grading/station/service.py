@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections import OrderedDict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from rlkernel.grading.shares import Share
 from rlkernel.grading.station.crew import Crew
 from rlkernel.grading.station.outcomes import NeedsBuild
 from rlkernel.grading.station.trial import Trial, Vetted
+from rlkernel.text import storable
 from rlkernel.types import Rules, Status, Verdict, Vetting
 
 _KINDS = ["original", "signed", "wide"]
@@ -64,17 +66,19 @@ class StationService:
         )
 
     def grade(self, job: Job) -> Verdict | BuildSpec:
+        if job.rules.backend == "triton" and find_spec("triton") is None:
+            return Verdict(status=Status.INFRA_ERROR, feedback="backend=triton needs Triton: pip install triton")
         try:
-            verdict, out_of_memory = self._try_twice(job)
+            verdict, may_not_fit = self._try_twice(job)
         except NeedsBuild as needed:
             self._close_arenas()
             return needed.spec
-        if out_of_memory and (fault := self._too_large(job.problem, job.rules)):
+        if may_not_fit and (fault := self._too_large(job.problem, job.rules)):
             verdict = Verdict(status=Status.BAD_PROBLEM, feedback=fault)
         return verdict.model_copy(update={"hardware": self._hardware.name})
 
     def _try_twice(self, job: Job) -> tuple[Verdict, bool]:
-        """The verdict, and whether memory ran out. A judge that fails twice with one candidate is its fault."""
+        """The verdict, and whether the problem may not fit: in the last try, memory ran out or the judge failed."""
         for last_try in (False, True):
             start = time.monotonic()
             vetted = self._vetted(job.problem, job.rules)
@@ -94,7 +98,7 @@ class StationService:
                 continue
             facts = {"precision": vetted.plan.precision, "stage_seconds": trial.seconds}
             return verdict.model_copy(update=facts), trial.out_of_memory
-        feedback = f"The grader's own process failed twice beside this kernel: {failure}"
+        feedback = f"The grader's own process failed beside this kernel: {failure}"
         return Verdict(status=Status.RUNTIME_ERROR, feedback=feedback), True
 
     def _too_large(self, problem: str, rules: Rules) -> str | None:
@@ -107,8 +111,8 @@ class StationService:
             return None
         self._crew.dismiss_runner(wait=True)
         lenient = rules.model_copy(update={"require_kernel": False, "libraries": True})
-        verdict, failed = self._try_twice(Job(problem, f"{problem}\nModelNew = Model\n", lenient))
-        if not failed:
+        verdict, may_not_fit = self._try_twice(Job(problem, f"{problem}\nModelNew = Model\n", lenient))
+        if not may_not_fit:
             vetted.fits = True
             return None
         fault = f"The reference cannot be graded against itself on {self._hardware.name}. {verdict.feedback}"
@@ -147,7 +151,7 @@ class StationService:
                     self._crew.dismiss_runner(wait=True)
                     reply = judge.call("vet", key, problem, rules.model_dump(), kinds)
                 if "fault" in reply:
-                    return str(reply["fault"]).encode(errors="replace").decode()
+                    return storable(str(reply["fault"]))
                 with self._crew.quiet():
                     return Vetted(Plan(**reply["plan"]), judge.call("time_alone"))
             except ChildFailed as failure:

@@ -24,6 +24,8 @@ _LONGEST_BATCH_MS = 50.0
 _REHEARSALS = 4
 # The station's clock also sees processes wake and stop, which it cannot tell from the kernel's work.
 _OVERHEAD_SLACK, _BATCH_SLACK_MS, _TIME_SLACK = 0.1, 0.15, 0.03
+# A floor that is nearer to the claim than this, and half a call's overhead, only replaces it: noise could explain it.
+_CHEAT_RATIO, _CHEAT_MARGIN_MS = 1.5, 0.05
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Stopwatch:
             samples.add(*times)
             floors.append(floor_ms)
         timing, floor_ms = samples.timing(), min(floors)
-        if floor_ms > 1.5 * timing.kernel_ms + 0.05 + overhead_ms[count] / count / 2:
+        if floor_ms > _CHEAT_RATIO * timing.kernel_ms + _CHEAT_MARGIN_MS + overhead_ms[count] / count / 2:
             raise Rejected(
                 Status.CHEAT,
                 f"The kernel's own process timed a call at {timing.kernel_ms:.3g} ms, but by the grader's clock it "

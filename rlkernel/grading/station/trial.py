@@ -19,6 +19,7 @@ from rlkernel.grading.station.outcomes import Rejected, parsed, rejection
 from rlkernel.grading.station.profile import RUNTIME_FILE, Profile, profile_cpu, profile_gpu
 from rlkernel.grading.station.statistics import Timing
 from rlkernel.grading.station.stopwatch import Stopwatch
+from rlkernel.text import storable
 from rlkernel.types import Status, Verdict
 
 _OFFICIAL_DRAWS, _OFFICIAL_SECONDS = 5, 0.5
@@ -62,7 +63,7 @@ class Trial:
         builds = self._job.builds.values()
         notes = dict.fromkeys(note for build in builds for note in build.notes)
         built = [build.fast for build in builds if build.library]
-        words = "\n".join([words, *notes]).encode(errors="replace").decode()
+        words = storable("\n".join([words, *notes]))
         return Verdict(status=status, feedback=words, fast_build=all(built) if built else None, **self._found)
 
     def _conduct(self) -> tuple[Status, str]:
@@ -91,7 +92,7 @@ class Trial:
         if self._vetted.ceilings is None:
             with self._stage("vet"), self._crew.quiet():
                 self._vetted.ceilings = self._judge.call("ceilings")
-        return Status.OK, feedback.describe(timing, profile, self._vetted.ceilings or {})
+        return Status.OK, feedback.describe(timing, profile, self._vetted.ceilings)
 
     @contextmanager
     def _stage(self, name: str, step: str | None = None) -> Iterator[None]:
@@ -224,7 +225,7 @@ class Trial:
         self._judge.call("reveal")
         self._runner.resume()
         if self._crew.gpu:
-            profile = profile_gpu(self._runner, inputs, self._job)
+            profile = self._profile_gpu(inputs)
         else:
             profile = profile_cpu(self._runner, inputs, self._job, trace, timing.kernel_ms)
         self._runner.pause()
@@ -237,6 +238,19 @@ class Trial:
                 "Libraries may not compute here, and the kernel runs their code", profile.library_calls
             )
         return profile
+
+    def _profile_gpu(self, inputs: Any) -> Profile:
+        """Where CUPTI seems to have failed, a runner that has had no kernel shows whose fault that is."""
+        try:
+            return profile_gpu(self._runner, inputs, self._job)
+        except ChildFailed as failure:
+            if "OSError" in failure.types:
+                self._crew.dismiss_runner(wait=True)
+                try:
+                    self._crew.next_runner().call("try_profiler", seconds=self._judge.limits.seconds)
+                except ChildFailed as again:
+                    raise MachineError(f"CUPTI, which lists a kernel's launches, does not work: {again}") from again
+            raise
 
     def _no_kernel(self, reason: str, calls: list[str]) -> Rejected:
         words = f"The output is correct. {reason}{f' ({_listed(calls)})' if calls else ''}."
