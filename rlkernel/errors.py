@@ -23,3 +23,10 @@ class PromptTooLong(RlkernelError):
 
 class ReplyPending(RlkernelError):
     """The reply will come in a later invocation. The message tells the user what to do meanwhile."""
+
+
+class Interrupted(Exception):
+    """A signal stopped a command, which left its work fit to resume."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number

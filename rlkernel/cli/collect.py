@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.cli.terminal import output, run_with_progress
 from rlkernel.collection import CollectConfig, Collected, collect
 from rlkernel.collection.estimate import REPLY_TOKENS, estimate
 from rlkernel.data.dataset import DATASET_NAME
@@ -18,13 +18,9 @@ class Config(CollectConfig):
 
 def run(config: Config) -> int:
     if config.dry_run:
-        _dry_run(config)
+        dry_run(config)
         return 0
-    try:
-        with live_progress() as watch:
-            collected = run_until_signal(collect(config, watch=watch))
-    except Interrupted as interrupted:
-        return interrupted.exit_code
+    collected = run_with_progress(lambda watch: collect(config, watch=watch))
     console = output()
     console.print(overview(collected.summary, MAX_PROBLEMS_SHOWN))
     for line in what_next(config, collected):
@@ -56,7 +52,7 @@ def what_next(config: CollectConfig, collected: Collected) -> list[str]:
     return lines
 
 
-def _dry_run(config: Config) -> None:
+def dry_run(config: CollectConfig) -> None:
     found = estimate(config)
     for purpose, messages in found.first_prompts.items():
         for message in messages:

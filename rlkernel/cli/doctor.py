@@ -12,7 +12,7 @@ from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.doctor import Check, examine
 from rlkernel.policy import PolicyConfig
 from rlkernel.policy.doctor import examine_policy
-from rlkernel.report.progress import printable
+from rlkernel.text import printable
 from rlkernel.types import Backend, Record
 
 

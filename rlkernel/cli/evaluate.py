@@ -1,32 +1,41 @@
 """`rlkernel evaluate`: score a policy, or kernels already written."""
 
+from typing import Self
+
+from pydantic import model_validator
 from rich.console import Console
 from rich.table import Table
 
-from rlkernel.cli.collect import what_next
-from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.cli import collect
+from rlkernel.cli.terminal import output, run_with_progress
 from rlkernel.evaluation.config import EvaluateConfig
 from rlkernel.evaluation.metrics import Estimate
-from rlkernel.evaluation.run import evaluate
+from rlkernel.evaluation.run import evaluate, with_official_prompt
 from rlkernel.evaluation.scores import Comparison, Metrics
 from rlkernel.evaluation.tables import METRICS_NAME
 from rlkernel.report.progress import plain
 
-Config = EvaluateConfig
-
 HEADLINES = ("correct", "fast_1", "geomean_speedup")
 
 
+class Config(EvaluateConfig, collect.Config):
+    @model_validator(mode="after")
+    def _check_dry_run(self) -> Self:
+        if self.dry_run and self.kernels:
+            raise ValueError("kernels= sends no prompt and costs nothing, so has no dry_run")
+        return self
+
+
 def run(config: Config) -> int:
-    try:
-        with live_progress() as watch:
-            evaluated = run_until_signal(evaluate(config, watch))
-    except Interrupted as interrupted:
-        return interrupted.exit_code
+    if config.dry_run:
+        with with_official_prompt(config) as official:
+            collect.dry_run(official or config)
+        return 0
+    evaluated = run_with_progress(lambda watch: evaluate(config, watch))
     console = output()
     if evaluated.metrics:
         _show(console, evaluated.metrics)
-    lines = what_next(config, evaluated.collected) if evaluated.collected else []
+    lines = collect.what_next(config, evaluated.collected) if evaluated.collected else []
     lines.append(f"Metrics: {config.run_dir / METRICS_NAME}" if evaluated.metrics else "No metrics until then.")
     for line in lines:
         console.print(plain(line), soft_wrap=True)

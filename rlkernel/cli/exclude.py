@@ -4,6 +4,8 @@ from pydantic import Field
 
 from rlkernel.data.dataset import write_dataset
 from rlkernel.data.writer import write_journal
+from rlkernel.errors import UsageError
+from rlkernel.evaluation.outcomes import are_written
 from rlkernel.files import UserPath
 from rlkernel.types import Record
 
@@ -16,6 +18,8 @@ class Config(Record):
 
 def run(config: Config) -> None:
     with write_journal(config.run_dir) as journal:
+        if are_written(journal.info()):
+            raise UsageError(f"{config.run_dir} scores the files in kernels=: remove the file, and evaluate again")
         attempt = journal.find(config.id)
         count = journal.restore(attempt) if config.undo else journal.exclude(attempt.id)
         journal.database.commit()

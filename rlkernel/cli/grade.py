@@ -19,7 +19,7 @@ from rlkernel.grading.pairs import Pair, listed_pairs, matched_pairs
 from rlkernel.grading.requests import to_json
 from rlkernel.grading.results import ResultsFile, Summary, grade_pairs, summarise, unfinished
 from rlkernel.problems import read_source
-from rlkernel.report.progress import printable
+from rlkernel.text import printable
 from rlkernel.types import Backend, Record, Rules, Verdict
 
 

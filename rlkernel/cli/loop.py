@@ -8,7 +8,7 @@ from rich.table import Table
 from rlkernel.cli import export, train
 from rlkernel.cli.collect import what_next
 from rlkernel.cli.evaluate import HEADLINES, figure
-from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.cli.terminal import output, run_with_progress
 from rlkernel.collection import collect
 from rlkernel.data.views import ExportConfig
 from rlkernel.evaluation.config import EvaluateConfig
@@ -22,10 +22,7 @@ Config = LoopConfig
 
 
 def run(config: Config) -> int:
-    try:
-        waiting = run_loop(config, _perform)
-    except Interrupted as interrupted:
-        return interrupted.exit_code
+    waiting = run_loop(config, _perform)
     console = output()
     if found := evaluations(config):
         table = Table("iteration", *HEADLINES, "correct, points gained", box=None, pad_edge=False)
@@ -52,11 +49,10 @@ def _perform(stage: Stage) -> bool:
     if isinstance(config, TrainConfig):
         train.run(config)
         return True
-    with live_progress() as watch:
-        if isinstance(config, EvaluateConfig):
-            collected = run_until_signal(evaluate(config, watch)).collected
-        else:
-            collected = run_until_signal(collect(config, watch=watch))
+    if isinstance(config, EvaluateConfig):
+        collected = run_with_progress(lambda watch: evaluate(config, watch)).collected
+    else:
+        collected = run_with_progress(lambda watch: collect(config, watch=watch))
     assert collected
     print(one_line(collected.summary), *what_next(config, collected), sep="\n")
     return collected.outcome.finished

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from rlkernel.errors import RlkernelError, UsageError
+from rlkernel.errors import Interrupted, RlkernelError, UsageError
 
 COMMANDS = {
     "collect": "search for fast kernels, and store every attempt in a dataset",
@@ -47,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RlkernelError, OSError) as error:
         print(f"rlkernel: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except Interrupted as interrupted:
+        return interrupted.exit_code
     except KeyboardInterrupt:
         return 130
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rlkernel.cli.terminal import Interrupted, live_progress, output, run_until_signal
+from rlkernel.cli.terminal import output, run_with_progress
 from rlkernel.collection.upkeep import Watcher, upkeep
 from rlkernel.data.records import RunInfo
 from rlkernel.data.summary import Summary, summarize
@@ -23,11 +23,7 @@ class Config(Record):
 
 
 def run(config: Config) -> int:
-    try:
-        with live_progress() as watch:
-            graded, summary = run_until_signal(_regrade(config, watch))
-    except Interrupted as interrupted:
-        return interrupted.exit_code
+    graded, summary = run_with_progress(lambda watch: _regrade(config, watch))
     output().print(overview(summary))
     print(f"Graded {graded:,} of the kernels again. Their old verdicts are kept.")
     return 0

@@ -15,7 +15,7 @@ from rlkernel.grading.connect import open_grader
 from rlkernel.grading.scorecard.canary import set_canary_variable
 from rlkernel.grading.scorecard.case import MAX_FEEDBACK_CHARS, Case, select_cases
 from rlkernel.grading.scorecard.run import Result, run_cases, with_tight_limits
-from rlkernel.report.progress import printable
+from rlkernel.text import printable
 from rlkernel.types import Backend, Record, Rules
 
 
@@ -30,8 +30,7 @@ class Config(Record):
 
 
 def run(config: Config) -> int:
-    local = config.grader.name == "local" and config.grader.url is None
-    cases = select_cases(config.backend, config.cases, quick=config.quick, local=local)
+    cases = select_cases(config.backend, config.cases, quick=config.quick, local=config.grader.is_local)
     started = time.monotonic()
     results = asyncio.run(_run(config, cases))
     seconds = time.monotonic() - started

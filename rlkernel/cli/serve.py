@@ -26,7 +26,7 @@ class Config(ServerConfig):
 
 
 def run(config: Config) -> None:
-    if config.grader.url is not None or config.grader.name == "remote":
+    if config.grader.is_remote:
         raise UsageError("serve grades by itself, so it takes no grader.url; say where it listens with host= and port=")
     token = read_token(config.grader.token_env)
     check_exposure(config.host, token, config.grader.token_env)

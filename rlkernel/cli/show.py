@@ -48,7 +48,7 @@ def _choose(journal: Journal, config: Config) -> Attempt:
     if config.id:
         return journal.find(config.id)
     hashes = {problem_id: problem_hash for problem_hash, problem_id in journal.problem_ids().items()}
-    names = select(list(hashes), [config.problem]) if config.problem else hashes
+    names = select(list(hashes), [config.problem], "problem") if config.problem else hashes
     winners = [attempt for name in names for attempt in journal.fastest(hashes[name], 1)]
     if not winners:
         raise UsageError(f"{config.problem or 'this run'} has no working kernel yet; name any attempt with id=")

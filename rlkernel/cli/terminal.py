@@ -14,20 +14,22 @@ from rich.live import Live
 from rich.logging import RichHandler
 
 from rlkernel.data.summary import Summary
+from rlkernel.errors import Interrupted
 from rlkernel.report.progress import one_line, overview
 
 T = TypeVar("T")
 LOG_LINE_EVERY_S = 10
 
 
-class Interrupted(Exception):
-    def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
-
-
 def output() -> Console:
     """In a file or a pipe, lines are not wrapped at a terminal's width."""
     return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def run_with_progress(job: Callable[[Callable[[Summary], None]], Coroutine[Any, Any, T]]) -> T:
+    """`job` is given the function that shows its progress."""
+    with live_progress() as watch:
+        return run_until_signal(job(watch))
 
 
 def run_until_signal(job: Coroutine[Any, Any, T]) -> T:

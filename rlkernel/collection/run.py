@@ -1,6 +1,5 @@
 """Opens what a run needs, runs the search, and keeps the dataset and the watchers up to date."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from rlkernel.data.writer import write_journal
 from rlkernel.errors import MachineError, UsageError
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.machine import visible_gpus
+from rlkernel.grading.sandbox.jail import cxx_name
 from rlkernel.policy import GpuTurns, PolicyConfig, open_policy
 from rlkernel.policy.service import Service
 from rlkernel.report.tracking import track
@@ -93,15 +93,10 @@ def check_new_run(config: CollectConfig) -> None:
     if config.only == "grades" and not config.search.start:
         raise UsageError(f"only=grades has nothing to grade: {config.run_dir} is not a run")
     if config.only != "grades":
-        _check_keys(config.policy)
+        for member in config.policy.members():
+            if member.calls_a_service:
+                Service.of(member).read_key()
     _grades_here(config, knows_card=bool(config.card.hardware))
-
-
-def _check_keys(policy: PolicyConfig) -> None:
-    if policy.name == "openai" or policy.submit:
-        Service.of(policy).read_key()
-    for member in filter(None, [policy.ideas, *policy.mix.values()]):
-        _check_keys(member)
 
 
 def _grades_here(config: CollectConfig, knows_card: bool) -> bool:
@@ -111,10 +106,10 @@ def _grades_here(config: CollectConfig, knows_card: bool) -> bool:
         if not knows_card:
             raise UsageError(f"only=replies needs to know what the kernels will run on: declare it, as in {declare}")
         return False
-    if config.grader.name != "local" or config.grader.url:
+    if not config.grader.is_local:
         return True
     if config.backend == "cpp":
-        able, lack = bool(shutil.which(os.environ.get("CXX", "c++"))), "no C++ compiler: install g++"
+        able, lack = bool(shutil.which(cxx_name())), "no C++ compiler: install g++"
     else:
         able, lack = bool(visible_gpus()), "no GPU: use backend=cpp"
     if not able and (config.only == "grades" or not knows_card):

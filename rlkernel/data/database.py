@@ -10,6 +10,7 @@ from typing import Any
 
 from rlkernel.errors import MachineError, UsageError
 from rlkernel.files import sole_writer
+from rlkernel.text import storable
 
 FORMAT_VERSION = 1
 JOURNAL_NAME = "journal.sqlite"
@@ -72,11 +73,6 @@ def open_database(run_dir: Path, *, write: bool, create: bool = False) -> Iterat
         database = Database(connection, path)
         yield database
         database.commit()
-
-
-def storable(text: str) -> str:
-    """Without lone surrogates, which JSON can carry but SQLite and Parquet refuse."""
-    return text.encode(errors="replace").decode()
 
 
 def to_json(value: object) -> str:

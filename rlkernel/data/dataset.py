@@ -26,6 +26,10 @@ def dataset_schema() -> pa.Schema:
     return pa.schema([(name, _column_type(field.annotation)) for name, field in Row.model_fields.items()])
 
 
+def as_columns(row: Row) -> dict[str, Any]:
+    return vars(row) | {"stage_seconds": json.dumps(row.stage_seconds)}
+
+
 def write_dataset(journal: Journal, run_dir: Path, grading: int | None = None) -> int:
     """Brings the dataset up to date in one step, and returns its length. A run with no rows has no dataset."""
     path = run_dir / DATASET_NAME / "train.parquet"
@@ -60,7 +64,7 @@ def _write_parquet(rows: Iterable[Row], path: Path, revision: str) -> int:
     length = 0
     with path.open("wb") as file:
         with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-            for group in row_groups(vars(row) | {"stage_seconds": json.dumps(row.stage_seconds)} for row in rows):
+            for group in row_groups(map(as_columns, rows)):
                 writer.write_table(pa.Table.from_pylist(group, schema))
                 length += len(group)
             writer.add_key_value_metadata({_REVISION_KEY: revision})

@@ -61,6 +61,10 @@ class Journal:
         """By problem hash."""
         return {row[0]: row[1] for row in self.database.execute("SELECT hash, rounds_done FROM problems")}
 
+    def notes(self) -> dict[str, str]:
+        """By problem hash, why it last stopped."""
+        return {row[0]: row[1] for row in self.database.execute("SELECT hash, note FROM problems")}
+
     def problem(self, problem_hash: str) -> ProblemState:
         (row,) = self.database.execute("SELECT * FROM problems WHERE hash = ?", problem_hash)
         return ProblemState(
@@ -119,7 +123,7 @@ class Journal:
     def ideas_tried(self, problem_hash: str, last_round: int, limit: int) -> list[Idea]:
         """The latest first."""
         sql = """SELECT DISTINCT idea, technique FROM attempts WHERE problem_hash = ? AND round <= ? AND kind = 'idea'
-                 ORDER BY round DESC, id DESC LIMIT ?"""
+                     AND excluded_by IS NULL ORDER BY round DESC, id DESC LIMIT ?"""
         return [_idea(row) for row in self.database.execute(sql, problem_hash, last_round, limit)]
 
     def best_of_each_idea(self, problem_hash: str, first: int, last: int, limit: int) -> list[Attempt]:
@@ -161,6 +165,9 @@ class Journal:
                  WHERE problem_hash = ? AND grading < ? AND status = coalesce(?, status)
                      AND a.id IN (SELECT attempt_id FROM kernels) ORDER BY round, a.id"""
         return [row[0] for row in self.database.execute(sql, problem_hash, before_grading, status)]
+
+    def has_replayed_reply(self) -> bool:
+        return bool(self.database.execute("SELECT 1 FROM replies WHERE json_extract(reply, '$.replayed') LIMIT 1"))
 
     def has_results(self) -> bool:
         """Whether anything was paid for or measured."""

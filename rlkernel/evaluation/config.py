@@ -42,7 +42,8 @@ class EvaluateConfig(CollectConfig):
         if _name_of(values.get("problems")) == "generated":
             values["problems"] = {"split": "test"} | values["problems"]
         if values.get("protocol") == "kernelbench":
-            values.setdefault("problems", {"name": "kernelbench"})
+            if isinstance(problems := values.get("problems") or {}, dict):
+                values["problems"] = {"name": "kernelbench"} | problems
             if isinstance(grader := values.get("grader") or {}, dict):
                 values["grader"] = grader | {"official_timing": True}
             if _name_of(values.get("policy")) in _SAMPLED and samples in (None, 1):
@@ -55,6 +56,8 @@ class EvaluateConfig(CollectConfig):
             raise ValueError("samples= is for one-shot evaluation, so cannot go with the keys of a search")
         if self.kernels and ("policy" in self.model_fields_set or self.samples or not self.is_one_shot):
             raise ValueError("kernels= scores kernels that are already written, so takes no policy, samples or search")
+        if self.kernels and self.only == "replies":
+            raise ValueError("kernels= asks for no replies, so cannot go with only=replies")
         if self.protocol == "kernelbench":
             search = self.search
             if not self.is_one_shot or search.hints or search.templates or search.brief:
@@ -83,6 +86,7 @@ class EvaluateConfig(CollectConfig):
             "policy": policy.name,
             **{f"policy.{key}": _without_folders(str(name)) for key, name in named.items() if name},
             **{f"policy.mix.{label}.model": _without_folders(str(m.model)) for label, m in policy.mix.items()},
+            "policy.ideas.model": _without_folders(policy.ideas.model) if policy.ideas and policy.ideas.model else None,
             "policy.temperature": policy.temperature,
             "policy.reasoning_effort": policy.reasoning_effort,
             "search.ideas": self.search.ideas,

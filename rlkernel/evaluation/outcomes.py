@@ -27,8 +27,7 @@ class Outcome:
 
 def read_outcomes(journal: Journal) -> list[Outcome]:
     """For the problems that the run was last asked about."""
-    info = journal.info()
-    notes = {row[0]: row[1] for row in journal.database.execute("SELECT hash, note FROM problems")}
+    info, notes = journal.info(), journal.notes()
     outcomes = []
     for problem_hash in journal.selected():
         state = journal.problem(problem_hash)

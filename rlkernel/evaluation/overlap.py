@@ -1,7 +1,7 @@
 """Which of the evaluated problems a checkpoint was trained on."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -42,7 +42,8 @@ def trained_on(policy: PolicyConfig, checkpoint: Path | None) -> TrainedOn | Non
     """None where no model of the policy has a record."""
     if checkpoint and not _record_of(checkpoint):
         raise UsageError(f"checkpoint={checkpoint} has no {RECORD_NAME}")
-    paths = list(filter(None, map(_record_of, filter(None, [checkpoint, *_folders(policy)]))))
+    folders = [expand_home(name) for member in policy.members() for name in (member.model, member.adapter) if name]
+    paths = list(filter(None, map(_record_of, filter(None, [checkpoint, *folders]))))
     return TrainedOn(problems=[problem for path in paths for problem in _read(path).problems]) if paths else None
 
 
@@ -56,12 +57,6 @@ def find_overlap(run_dir: Path, problems: Sequence[Problem]) -> Overlap | None:
         same=[problem.id for problem in problems if problem.hash in hashes],
         look_alikes=[p.id for p in problems if p.hash not in hashes and fingerprint(p.source) in structures],
     )
-
-
-def _folders(policy: PolicyConfig) -> Iterator[Path]:
-    yield from (expand_home(name) for name in (policy.model, policy.adapter) if name)
-    for member in filter(None, [policy.ideas, *policy.mix.values()]):
-        yield from _folders(member)
 
 
 def _record_of(folder: Path) -> Path | None:

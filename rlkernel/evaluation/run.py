@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,8 +57,23 @@ async def evaluate(config: EvaluateConfig, watch: Watcher | None = None) -> Eval
     return Evaluated(metrics, collected)
 
 
+@contextmanager
+def with_official_prompt(config: EvaluateConfig) -> Iterator[EvaluateConfig | None]:
+    """The config with KernelBench's prompt as its templates, or None where that is not wanted or not to be had."""
+    wanted = config.protocol == "kernelbench"
+    package = kernelbench.find_package(config.kernelbench, config.problems.path) if wanted else None
+    if package is None or config.backend == "cpp":
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as templates:
+        kernelbench.write_templates(package, config.grader.rules(config.backend), Path(templates))
+        yield config.model_copy(update={"search": config.search.model_copy(update={"templates": Path(templates)})})
+
+
 async def _grade_files(config: EvaluateConfig, path: Path, watch: Watcher | None) -> None:
     """A KernelBench run folder says by itself which problems it is for."""
+    if config.wandb.project:
+        logger.warning("kernels= logs nothing to wandb")
     chosen = config.problems.model_dump(exclude_unset=True)
     chosen.setdefault("name", "kernelbench" if levels_in(path) else config.problems.name)
     if chosen["name"] == "kernelbench" and not chosen.get("level"):
@@ -73,16 +90,13 @@ async def _ask_policy(config: EvaluateConfig, watch: Watcher | None) -> Collecte
     if config.protocol == "rlkernel":
         is_collection = stored is not None and "protocol" not in stored
         return await collect(config, fixed={} if is_collection else config.subject(), watch=watch)
-    package = kernelbench.find_package(config.kernelbench, config.problems.path)
     if config.only == "grades":  # no prompt is sent, so this machine needs no clone
         return await collect(config, fixed=config.subject() | {"prompt": (stored or {}).get("prompt")}, watch=watch)
-    if package is None or config.backend == "cpp":
-        logger.warning("using our own prompt: KernelBench's needs kernelbench=CLONE, and backend=cuda or triton")
-        return await collect(config, fixed=config.subject() | {"prompt": "rlkernel"}, watch=watch)
-    with tempfile.TemporaryDirectory() as templates:
-        kernelbench.write_templates(package, config.grader.rules(config.backend), Path(templates))
-        config = config.model_copy(update={"search": config.search.model_copy(update={"templates": Path(templates)})})
-        return await _ask_officially(config, watch)
+    with with_official_prompt(config) as official:
+        if official:
+            return await _ask_officially(official, watch)
+    logger.warning("using our own prompt: KernelBench's needs kernelbench=CLONE, and backend=cuda or triton")
+    return await collect(config, fixed=config.subject() | {"prompt": "rlkernel"}, watch=watch)
 
 
 async def _ask_officially(config: EvaluateConfig, watch: Watcher | None) -> Collected:

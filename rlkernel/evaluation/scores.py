@@ -59,7 +59,7 @@ class Metrics(Record):
 
 def score_run(run_dir: Path, other: Path | None = None) -> tuple[Metrics, list[Outcome]]:
     with read_journal(run_dir) as journal:
-        summary, outcomes = summarize(journal), read_outcomes(journal)
+        summary, outcomes, replayed = summarize(journal), read_outcomes(journal), journal.has_replayed_reply()
     info = summary.run
     overlap = find_overlap(run_dir, [outcome.problem for outcome in outcomes])
     seen = {*overlap.same, *overlap.look_alikes} if overlap else set()
@@ -71,10 +71,10 @@ def score_run(run_dir: Path, other: Path | None = None) -> tuple[Metrics, list[O
         settings=_settings(info),
         hardware=info.station.hardware if info.station else None,
         grader_version=info.station.grader_version if info.station else None,
-        replayed=summary.replayed,
+        replayed=replayed,
         cost_usd=summary.cost_usd,
         complete=all(outcome.finished for outcome in outcomes) and not statuses[Status.INFRA_ERROR],
-        notes=_notes(info, outcomes, len(seen), summary.replayed) + cautions,
+        notes=_notes(info, outcomes, len(seen), replayed, summary.unpriced_replies) + cautions,
         statuses=dict(statuses.most_common()),
         bad_problems={outcome.problem.id: outcome.fault for outcome in outcomes if outcome.fault},
         overall=_group(outcomes),
@@ -95,7 +95,7 @@ def _group(outcomes: Sequence[Outcome]) -> Group:
     return Group(problems=len(outcomes), ours=ours, official=official)
 
 
-def _notes(info: RunInfo, outcomes: Sequence[Outcome], seen: int, replayed: bool) -> list[str]:
+def _notes(info: RunInfo, outcomes: Sequence[Outcome], seen: int, replayed: bool, unpriced: int) -> list[str]:
     """Whatever a reader of the figures must know."""
     untimed = sum(sample.correct and not sample.speedup for o in outcomes for sample in o.samples["official"])
     counts = {
@@ -109,12 +109,13 @@ def _notes(info: RunInfo, outcomes: Sequence[Outcome], seen: int, replayed: bool
         ),
         "Problems that the model was trained on, or on a look-alike of": seen,
         "Kernels that only the official check accepts, which have no time without protocol=kernelbench": untimed,
+        "Replies of unknown price, which cost_usd leaves out": unpriced,
     }
     notes = [f"{text}: {count:,}." for text, count in counts.items() if count]
     if not are_independent(info):
         notes.append("Each problem counts once, with the best kernel of its search.")
     if replayed:
-        notes.append("The replies were replayed from a recording, not sampled for this run.")
+        notes.append("Replies were replayed from a recording, not sampled for this run.")
     if info.fixed.get("protocol") == "kernelbench" and info.fixed.get("prompt") == "rlkernel":
         notes.append("The prompt was ours, not KernelBench's, which needs kernelbench=CLONE and cuda or triton.")
     return notes

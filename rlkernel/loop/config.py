@@ -12,13 +12,14 @@ from rlkernel.evaluation.config import EvaluateConfig
 from rlkernel.files import UserPath
 from rlkernel.grading.requests import explain
 from rlkernel.policy import PolicyConfig
-from rlkernel.training.config import TrainConfig
+from rlkernel.training.config import Method, TrainConfig
 from rlkernel.types import Rules
 
 Config = TypeVar("Config", bound=BaseModel)
 Keys = dict[str, Any]
 
 _TRAINABLE = ("transformers", "vllm")
+_METHOD_OF_VIEW: dict[str, Method] = {"dpo": "dpo", "ideas": "dpo", "kto": "kto", "grpo": "grpo"}
 _SET_BY_THE_LOOP = {
     "student": {"model", "adapter"},
     "export": {"run_dir", "out"},
@@ -56,8 +57,17 @@ class LoopConfig(CollectConfig):
             raise ValueError("only= would stop the loop at its first stage: run that stage with collect or evaluate")
         if self.export.get("view") in ("kernels", "verl"):
             raise ValueError(f"export.view={self.export['view']} is not a view that train takes")
-        self.stages()  # so that a mistake in the last shows before the first has begun
+        # A mistake in a later stage shows before the first has begun.
+        train = next(stage.config for stage in self.stages() if isinstance(stage.config, TrainConfig))
+        if train.method not in (None, self.method):
+            raise ValueError(f"train.method={train.method} needs a view of its kind: export.view={train.method}")
+        if fault := train.fault_with(self.method):
+            raise ValueError(f"in train.*, {fault}")
         return self
+
+    @property
+    def method(self) -> Method:
+        return _METHOD_OF_VIEW.get(self.export.get("view", ""), "sft")
 
     @property
     def checkpoints(self) -> Path:
@@ -101,7 +111,7 @@ class LoopConfig(CollectConfig):
         """By default on generated problems like those of the collection, but from the test split."""
         keys = self._given("backend", "grader", "card", "reward", "grace_s")
         if self.evaluate.get("protocol") != "kernelbench":
-            keys["search"] = self.search.model_dump(include={"brief", "templates"}, exclude_defaults=True)
+            keys["search"] = self.search.model_dump(include={"brief"}, exclude_defaults=True)
             problems = self.evaluate.get("problems")
             if not isinstance(problems, dict) or problems.get("name", "generated") == "generated":
                 alike = {"level", "operators", "seed"} if self.problems.name == "generated" else set()

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from rlkernel.evaluation.tables import METRICS_NAME
 from rlkernel.files import sole_writer, write_text
 from rlkernel.loop.config import LoopConfig, Stage
 from rlkernel.problems import load_problems
+from rlkernel.training.train import require_libraries
 from rlkernel.types import Record
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,11 @@ def _check_new_loop(config: LoopConfig) -> None:
     """Finds now what would otherwise stop the loop hours in."""
     if (config.run_dir / JOURNAL_NAME).exists():
         raise UsageError(f"{config.run_dir} holds a single run: give the loop a folder of its own")
-    if not (find_spec("trl") and find_spec("peft")):
-        raise UsageError("loop needs TRL and peft: pip install 'rlkernel[train]'")
+    require_libraries()
+    if keys := config.train.get("trl"):
+        from rlkernel.training.trainers import config_taking
+
+        config_taking(keys, config.method)
     if config.policy.name == "replay" and config.policy.path and not config.policy.path.exists():
         raise UsageError(f"policy.path: there is no file or folder {config.policy.path}")
     check_new_run(config)

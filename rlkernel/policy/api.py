@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from rlkernel.errors import PolicyError, PromptTooLong
 from rlkernel.policy.chat import MalformedCompletion, Usage, read_completion, request_body
 from rlkernel.policy.config import PolicyConfig
-from rlkernel.policy.faults import Fault, Kind, one_line, read_error
+from rlkernel.policy.faults import Fault, Kind, read_error
 from rlkernel.policy.prices import find_price
 from rlkernel.policy.service import Service
+from rlkernel.text import one_line
 from rlkernel.types import Prompt, Reply
 
 if TYPE_CHECKING:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from rlkernel.errors import PolicyError
 from rlkernel.files import write_whole
 from rlkernel.policy.batch_folder import RequestFile
-from rlkernel.policy.faults import one_line, read_error
+from rlkernel.policy.faults import read_error
 from rlkernel.policy.results import read_lines
 from rlkernel.policy.service import Service
+from rlkernel.text import one_line
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlkernel.policy.config import PolicyConfig
+from rlkernel.text import storable
 from rlkernel.types import Prompt, Reply
 
 _FINISHES: dict[str, Literal["length", "refused", "error"]] = {
@@ -88,4 +89,4 @@ def _text(content: Any) -> str:
     """Takes a string, a list of parts or null. JSON can hold lone surrogates, which nothing else can store."""
     if isinstance(content, list):
         return "".join(_text(_object(part).get("text")) for part in content)
-    return content.encode(errors="replace").decode() if isinstance(content, str) else ""
+    return storable(content) if isinstance(content, str) else ""

@@ -1,6 +1,7 @@
 """Which models answer, and how they are asked."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -106,6 +107,16 @@ class PolicyConfig(Record):
         if self.base_url is not None:
             _check_url(self.base_url)
         return self
+
+    @property
+    def calls_a_service(self) -> bool:
+        return self.name == "openai" or self.submit
+
+    def members(self) -> Iterator["PolicyConfig"]:
+        """This policy, and every one within it."""
+        yield self
+        for member in filter(None, [self.ideas, *self.mix.values()]):
+            yield from member.members()
 
 
 def _check_url(url: str) -> None:

@@ -12,17 +12,19 @@ _TIMEOUT_S = 15
 
 
 async def examine_policy(config: PolicyConfig) -> AsyncIterator[Check]:
-    if config.name == "openai" or config.submit:
-        yield await _endpoint(config)
-    elif config.name == "vllm":
-        try:
-            yield Check("policy", "ok", f"vLLM is at {find_program(config.command)}")
-        except UsageError:
-            remedy = "pip install 'rlkernel[vllm]', or name the program in policy.command="
-            yield Check("policy", "failed", f"there is no program {config.command}", remedy)
-    for member in filter(None, [config.ideas, *config.mix.values()]):
-        async for check in examine_policy(member):
-            yield check
+    for member in config.members():
+        if member.calls_a_service:
+            yield await _endpoint(member)
+        elif member.name == "vllm":
+            yield _program(member.command)
+
+
+def _program(command: str) -> Check:
+    try:
+        return Check("policy", "ok", f"vLLM is at {find_program(command)}")
+    except UsageError:
+        remedy = "pip install 'rlkernel[vllm]', or name the program in policy.command="
+        return Check("policy", "failed", f"there is no program {command}", remedy)
 
 
 async def _endpoint(config: PolicyConfig) -> Check:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from rlkernel.text import one_line
+
 _QUOTA_CODE = re.compile(r"insufficient_quota|credit_balance|billing|(spend|usage)\w*_limit_(exceeded|reached)")
 _QUOTA_TEXT = re.compile(r"credit balance is too low|reached your specified.*usage limits|spending cap")
 _BAD_KEY = re.compile(
@@ -55,10 +57,6 @@ def read_error(status: int | None, body: Any) -> Fault:
     wait = _RETRY_IN.search(message)
     kind = _kind(status, labels.lower(), message.lower())
     return Fault(kind, f"{heading}: {message}" if heading else message, float(wait[1]) if wait else 0)
-
-
-def one_line(text: str) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in text[:600]).split())
 
 
 def _kind(status: int | None, labels: str, message: str) -> Kind:

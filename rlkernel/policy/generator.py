@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from rlkernel.errors import PromptTooLong, RlkernelError, UsageError
 from rlkernel.policy.checkpoint import Checkpoint
 from rlkernel.policy.config import PolicyConfig
+from rlkernel.text import storable
 from rlkernel.types import Prompt, Reply
 
 
@@ -64,7 +65,7 @@ class Generator:
             text = self._tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False)
         else:
             text = "".join(f"{message['content']}\n\n" for message in prompt.messages)
-        text = text.encode(errors="replace").decode()
+        text = storable(text)
         tokens = self._tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
         room = self._context - len(tokens) if self._context else self._config.max_tokens
         return _Sample(tokens, min(self._config.max_tokens, room))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from rlkernel.errors import PolicyError, RlkernelError
 from rlkernel.policy.checkpoint import find_checkpoint
 from rlkernel.policy.config import PolicyConfig
-from rlkernel.policy.faults import one_line
 from rlkernel.policy.turns import GpuTurns
+from rlkernel.text import one_line
 from rlkernel.types import Prompt, Reply
 
 if TYPE_CHECKING:

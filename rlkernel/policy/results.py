@@ -30,9 +30,6 @@ class Results:
     def __contains__(self, prompt_id: str) -> bool:
         return prompt_id in self._replies
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._replies)
-
     def completion(self, prompt_id: str) -> dict[str, Any]:
         path, offset = self._replies[prompt_id]
         with path.open("rb") as file:

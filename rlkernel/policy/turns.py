@@ -37,7 +37,7 @@ class GpuTurns:
 
     def __init__(self, grader: GraderConfig | None = None, backend: Backend = "cuda") -> None:
         self.grader_config = grader or GraderConfig()
-        self._times_here = self.grader_config.name != "remote" and self.grader_config.url is None
+        self._times_here = not self.grader_config.is_remote
         self._may_move_grader = grader is not None and grader.name == "local" and grader.gpus is None
         self._backend = backend
         self._taken: set[int] = set()

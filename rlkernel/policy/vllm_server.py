@@ -19,9 +19,9 @@ from rlkernel.grading.machine import visible_gpus
 from rlkernel.policy import lifeline
 from rlkernel.policy.checkpoint import Checkpoint
 from rlkernel.policy.config import PolicyConfig
-from rlkernel.policy.faults import one_line
 from rlkernel.policy.service import Service
 from rlkernel.policy.turns import Placement
+from rlkernel.text import one_line
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
 _SHARED_CARD_MEMORY = 0.5  # the grader keeps its problems on the card between its turns

@@ -50,7 +50,7 @@ class ProblemsConfig(Record):
         None, description="leave out look-alikes of these: kernelbench, headline, a run, a folder or a data set"
     )
     level: Annotated[list[int] | None, BeforeValidator(_levels)] = Field(
-        None, description="such as 2, [1,3] or 1-3; default 1 for KernelBench, and all for generated"
+        None, description="such as 2, [1,3] or 1-3; default KernelBench's lowest, and all for generated"
     )
     revision: str | None = Field(None, description="a commit on the Hub; KernelBench has a pinned default")
     subset: str | None = Field(None, description="the data set's configuration")

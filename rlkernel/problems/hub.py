@@ -9,6 +9,7 @@ from rlkernel.errors import UsageError
 from rlkernel.files import expand_home
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.selection import select
+from rlkernel.text import one_line
 from rlkernel.types import Problem, content_hash
 
 _SOURCE_COLUMNS = ("problem", "code")
@@ -48,7 +49,7 @@ def open_splits(
             where = str(local.resolve()) if local.exists() else path
             loaded = datasets.load_dataset(where, subset, revision=revision, split=split)
     except Exception as error:  # the client lets through whatever its HTTP library and its file readers raise
-        reason = " ".join(str(error.__cause__ or error).split())[:300] or "it holds no data"
+        reason = one_line(str(error.__cause__ or error), 300) or "it holds no data"
         raise UsageError(f"cannot load the data set {path}: {reason}") from error
     return {split: loaded} if split else dict(loaded)
 

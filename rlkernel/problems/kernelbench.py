@@ -8,7 +8,7 @@ from rlkernel.files import expand_home, python_files
 from rlkernel.problems.config import ProblemsConfig
 from rlkernel.problems.files import read_source
 from rlkernel.problems.hub import clean_source, column_of, open_splits
-from rlkernel.problems.selection import natural_order, select
+from rlkernel.problems.selection import named_by, natural_order, select
 from rlkernel.types import Problem
 
 HUB_NAME = "ScalingIntelligence/KernelBench"
@@ -28,7 +28,10 @@ def load_kernelbench(config: ProblemsConfig) -> list[Problem]:
     ids = sorted(problems, key=natural_order)
     if config.ids is None:
         return [problems[id_] for id_ in ids if problems[id_].level in levels]
-    wanted = [word if _ID_WITH_LEVEL.match(word) else f"L{level}/{word}" for word in config.ids for level in levels]
+    wanted = []
+    for word in config.ids:
+        forms = [word] if _ID_WITH_LEVEL.match(word) else [f"L{level}/{word}" for level in levels]
+        wanted += [form for form in forms if named_by(form, ids)] or forms  # one level that has it is enough
     return [problems[id_] for id_ in select(ids, wanted)]
 
 

@@ -10,19 +10,22 @@ _RANGE = re.compile(r"(?:(.*)/)?(\d{1,18})(?:-(\d{1,18}))?")
 _NUMBERED = re.compile(r"(?:(.*)/)?(\d{1,18})(?:_.*)?")
 
 
-def select(ids: Collection[str], wanted: Sequence[str] | None) -> list[str]:
+def select(ids: Collection[str], wanted: Sequence[str] | None, key: str = "problems.ids") -> list[str]:
     """The ids that `wanted` names, in their own order. `19`, `L1/19` and `L1/10-20` all name `L1/19_ReLU`."""
     if wanted is None:
         return list(ids)
     chosen: set[str] = set()
     for word in wanted:
-        matches = [word] if word in ids else [id_ for id_ in ids if _names(word.casefold(), id_.casefold())]
-        if not matches:
+        if not (matches := named_by(word, ids)):
             close = difflib.get_close_matches(word, ids, n=1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
-            raise UsageError(f"problems.ids: there is no problem {word!r}{hint}")
+            raise UsageError(f"{key}: there is no problem {word!r}{hint}")
         chosen.update(matches)
     return [id_ for id_ in ids if id_ in chosen]
+
+
+def named_by(word: str, ids: Collection[str]) -> list[str]:
+    return [word] if word in ids else [id_ for id_ in ids if _names(word.casefold(), id_.casefold())]
 
 
 def natural_order(text: str) -> tuple[list[str | int], str]:

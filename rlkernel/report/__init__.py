@@ -1,1 +1,1 @@
-"""Views of a run for people: the terminal and wandb."""
+"""Views of a run for people: the terminal, wandb and the HTML report."""

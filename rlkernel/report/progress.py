@@ -1,17 +1,12 @@
 """A run's summary, laid out for a terminal."""
 
-import re
-
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from rlkernel.data.summary import ProblemSummary, Summary
-
-
-def printable(text: str) -> str:
-    """What a model or a kernel wrote must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+from rlkernel.search.tasks import Stop
+from rlkernel.text import printable
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -54,7 +49,7 @@ def _cells(problem: ProblemSummary, rounds: int, ideas: bool) -> list[Text]:
         remarks.append(plain(_shortened(best.idea, 100), "dim"))
     if problem.fault:
         remarks.append(plain(f"bad problem: {_shortened(problem.fault, 200)}", "yellow"))
-    elif problem.note not in ("", "done"):
+    elif problem.note not in ("", Stop.DONE):
         remarks.append(plain(problem.note, "yellow"))
     speedup = best.speedup if best else None
     return [

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from rlkernel.data.records import RunInfo
 from rlkernel.data.summary import Summary
 from rlkernel.errors import UsageError
+from rlkernel.text import one_line
 from rlkernel.types import Record, Status
 
 MAX_PROBLEM_CHARTS = 50
@@ -26,27 +27,33 @@ class WandbConfig(Record):
     mode: Literal["online", "offline"] | None = Field(None, description="default WANDB_MODE, else online")
 
 
-@contextmanager
-def track(config: WandbConfig, info: RunInfo, run_dir: Path) -> Iterator[Callable[[Summary], None]]:
-    """Gives a function that logs a summary. A resumed run goes on in the same wandb run."""
+def start_wandb(config: WandbConfig, run_id: str, folder: Path, job_type: str, settings: dict[str, Any]) -> Any:
+    """Begins the wandb run of that id, or goes on in it."""
     if find_spec("wandb") is None:
         raise UsageError("wandb.project needs wandb: pip install 'rlkernel[wandb]'")
     import wandb
 
     try:
-        run = wandb.init(
+        return wandb.init(
             **config.model_dump(exclude={"name"}),
-            name=config.name or run_dir.resolve().name,
-            id=info.id,
+            name=config.name or folder.resolve().name,
+            id=run_id,
             resume="allow",
-            dir=run_dir,
-            job_type="collect",
-            config=info.fixed | {"search.rounds": info.rounds, "budget.usd": info.budget_usd},
+            dir=folder,
+            job_type=job_type,
+            config=settings,
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
-        raise UsageError(f"cannot start wandb: {' '.join(str(error).split())}") from error
+        raise UsageError(f"cannot start wandb: {one_line(str(error))}") from error
+
+
+@contextmanager
+def track(config: WandbConfig, info: RunInfo, run_dir: Path) -> Iterator[Callable[[Summary], None]]:
+    """Gives a function that logs a summary."""
+    settings = info.fixed | {"search.rounds": info.rounds, "budget.usd": info.budget_usd}
+    run = start_wandb(config, info.id, run_dir, "collect", settings)
     last: dict[str, float] = {}
 
     def log(summary: Summary) -> None:

@@ -7,6 +7,7 @@ from rlkernel.data.records import Station
 from rlkernel.data.writer import JournalWriter
 from rlkernel.errors import MachineError, UsageError
 from rlkernel.search.tasks import Gate, Halt, OnDemand, Priority, Stop
+from rlkernel.text import one_line
 from rlkernel.types import Attempt, Grader, Problem, Status, Verdict, Vetting
 
 GraderOpener = Callable[[], AbstractAsyncContextManager[Grader]]
@@ -84,7 +85,7 @@ class Grades:
             self._check(Station(hardware=verdict.hardware, grader_version=verdict.grader_version))
         self._infra_errors = self._infra_errors + 1 if verdict.status is Status.INFRA_ERROR else 0
         if self._infra_errors >= MAX_INFRA_ERRORS_IN_A_ROW:
-            cause = " ".join(verdict.feedback.split())[:300]
+            cause = one_line(verdict.feedback, 300)
             raise MachineError(f"the grader keeps failing ({cause}); once mended, run regrade with only=infra_error")
         return verdict
 

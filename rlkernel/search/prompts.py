@@ -1,6 +1,5 @@
 """Builds prompts from the templates in templates/."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from rlkernel.data.records import RunInfo
 from rlkernel.errors import UsageError
 from rlkernel.search.config import SearchConfig
 from rlkernel.search.rewards import MIN_CUSTOM_SHARE, WRAPPER_MARGIN, earned_speedup
+from rlkernel.text import fenced
 from rlkernel.types import Attempt, AttemptKind, Idea, Message, Rules, Technique, Vetting
 
 # A prompt that is too long loses, step by step: the ideas already tried and all but the start of the feedback;
@@ -77,7 +77,7 @@ class Prompter:
             lstrip_blocks=True,
             auto_reload=False,
         )
-        self._templates.filters["fenced"] = _fenced
+        self._templates.filters["fenced"] = fenced
         self._templates.globals.update(
             techniques=list(Technique), min_custom_share=MIN_CUSTOM_SHARE, wrapper_margin=WRAPPER_MARGIN
         )
@@ -115,12 +115,7 @@ class Prompter:
 def one_shot_messages(journal: Journal, problem_hash: str) -> list[Message]:
     """The one-shot prompt for a problem of a run, from our templates and without hints."""
     info, state = journal.info(), journal.problem(problem_hash)
-    return _PLAIN[info.brief].one_shot(state.problem.source, Target.of_run(info, state.vetting))
+    return PLAIN_PROMPTERS[info.brief].one_shot(state.problem.source, Target.of_run(info, state.vetting))
 
 
-def _fenced(text: str, label: str = "python") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{label}\n{text.strip()}\n{fence}"
-
-
-_PLAIN = {brief: Prompter(SearchConfig(brief=brief)) for brief in (False, True)}
+PLAIN_PROMPTERS = {brief: Prompter(SearchConfig(brief=brief)) for brief in (False, True)}  # by `search.brief`

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable
 from functools import lru_cache
 
+from rlkernel.text import storable
 from rlkernel.types import Idea, Reply, Technique
 
 MAX_IDEA_CHARS = 4000
@@ -46,7 +47,12 @@ def read_kernel(reply: Reply | None) -> tuple[str | None, str]:
     """The kernel, or else why the reply is a `bad_reply`. None stands for a prompt that was too long."""
     if reply is None or reply.finish != "stop":
         return None, _UNFINISHED[reply.finish] if reply else _TOO_LONG
-    code = extract_kernel(reply.text)
+    return kernel_in(reply.text)
+
+
+def kernel_in(text: str) -> tuple[str | None, str]:
+    """`read_kernel`, for the text of a finished reply."""
+    code = extract_kernel(text)
     if code is None:
         return None, "The reply has no complete code block that defines ModelNew."
     if len(code.encode(errors="replace")) > MAX_KERNEL_BYTES:
@@ -168,15 +174,25 @@ def _split_at(marker: re.Pattern[str], text: str) -> list[str]:
     repeated = [level for level, matches in levels.items() if level[0] and len(matches) > 1]
     starts = levels[min(repeated or levels)]
     ends = [match.start() for match in starts[1:]] + [len(text)]
-    return [text[match.end() : end] for match, end in zip(starts, ends, strict=True)]
+    items = [text[match.end() : end] for match, end in zip(starts, ends, strict=True)]
+    # Reasoning may have a numbered list of its own, before the one whose items name their techniques.
+    tagged = next((index for index, item in enumerate(items) if _technique_tag(item)), 0)
+    restarts = (index for index, match in enumerate(starts[: tagged + 1]) if re.findall(r"\d+", match[0]) == ["1"])
+    return items[max(restarts, default=0) :]
+
+
+def _technique_tag(text: str) -> tuple[re.Match[str], Technique] | None:
+    for tag in _TAG.finditer(text):
+        if (name := re.sub(r"[ -]", "_", tag[1].strip().lower())) in list(Technique):
+            return tag, Technique(name)
+    return None
 
 
 def _idea(item: str) -> Idea:
-    text = item[:MAX_IDEA_CHARS].replace("**", "").strip().encode(errors="replace").decode()
-    for tag in _TAG.finditer(text):
-        name = re.sub(r"[ -]", "_", tag[1].strip().lower())
-        if name in list(Technique):
-            return Idea(f"{text[: tag.start()].strip()} {text[tag.end() :].strip()}".strip(), Technique(name))
+    text = storable(item[:MAX_IDEA_CHARS].replace("**", "").strip())
+    if found := _technique_tag(text):
+        tag, technique = found
+        return Idea(f"{text[: tag.start()].strip()} {text[tag.end() :].strip()}".strip(), technique)
     counts = {technique: len(re.findall(words, text.lower())) for technique, words in _TECHNIQUE_WORDS.items()}
     likeliest = max(counts, key=counts.__getitem__)
     return Idea(text, likeliest if counts[likeliest] else None)

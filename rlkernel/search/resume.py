@@ -9,6 +9,7 @@ from rlkernel.errors import UsageError
 from rlkernel.types import Attempt, Problem, content_hash
 
 _CARRIED_OVER = {"id", "station", "grading", "exclusions"}
+_NOT_IN_EVERY_RUN = {"policy.ideas.model"}  # a run that never recorded one of these takes the value that it is given
 
 
 def begin_run(
@@ -43,7 +44,7 @@ def _refuse_unlike(stored: RunInfo, info: RunInfo) -> None:
         raise UsageError(f"a regrade on {stored.regrade.station} is half done: finish it with `rlkernel regrade`")
     for key in stored.fixed | info.fixed:
         before, now = stored.fixed.get(key), info.fixed.get(key)
-        if before != now:
+        if before != now and (key in stored.fixed or key not in _NOT_IN_EVERY_RUN):
             raise UsageError(
                 f"this run has {key}={_typed(before)}, and {key}={_typed(now)} would mix unlike results: "
                 "keep the setting, or choose another run_dir"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from rlkernel.types import Record, Status, Verdict
 
@@ -13,6 +13,8 @@ WRAPPER_MARGIN = 1.05
 
 
 class RewardConfig(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     correct: PositiveFloat = Field(0.3, description="for a correct kernel, before its speed")
     wrapper: NonNegativeFloat = Field(0.1, description="in all, for a correct kernel that only wraps the library")
     speed: NonNegativeFloat = Field(1.0, description="weight of log2(1 + speedup)")

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from rlkernel.errors import UsageError
-from rlkernel.report.tracking import WandbConfig
+from rlkernel.report.tracking import WandbConfig, start_wandb
 from rlkernel.training.record import TrainingRecord
 
 
@@ -37,20 +37,7 @@ class WandbLogger(TrainerCallback):
     """Logs to the wandb run of that id, so that a resumed training goes on in it."""
 
     def __init__(self, config: WandbConfig, run_id: str, out: Path, settings: dict[str, Any]) -> None:
-        try:
-            import wandb
-        except ImportError:
-            raise UsageError("wandb.project needs wandb: pip install 'rlkernel[wandb]'") from None
-        where: dict[str, Any] = {
-            **config.model_dump(),
-            "name": config.name or out.resolve().name,
-            "id": run_id,
-            "dir": out,
-        }
-        try:
-            self.run = wandb.init(**where, resume="allow", job_type="train", config=settings, allow_val_change=True)
-        except wandb.Error as error:
-            raise UsageError(f"cannot start wandb: {' '.join(str(error).split())}") from error
+        self.run = start_wandb(config, run_id, out, "train", settings)
         # A resumed run repeats the steps since its checkpoint, which wandb would drop, so they are an axis instead.
         self.run.define_metric("*", step_metric="step")
 

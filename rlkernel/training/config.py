@@ -67,3 +67,13 @@ class TrainConfig(Record):
         if self.grader.model_fields_set & set(RULE_COLUMNS):
             raise ValueError("the grader's rules come from each row of the view, whose prompt states them")
         return self
+
+    def fault_with(self, method: Method) -> str | None:
+        """Why these settings do not suit the method that the data implies."""
+        if method != "grpo" and self.grpo != GrpoSettings():
+            return f"grpo.* has no effect with method={method}"
+        if method == "sft" and self.beta is not None:
+            return "beta has no effect with method=sft"
+        if method == "kto" and self.batch_size < 2:
+            return "method=kto compares the rows of a batch, so needs batch_size=2 or more"
+        return None

@@ -19,7 +19,7 @@ from rlkernel.types import Rules
 @contextmanager
 def live_rewards(config: TrainConfig, first_row: dict[str, Any], processes: int) -> Iterator[KernelReward]:
     """Vets `first_row`'s problem, so that a grader that cannot work fails before the model is loaded."""
-    if config.grader.url is None and config.grader.name == "local" and (processes > 1 or config.grpo.vllm_url):
+    if config.grader.is_local and (processes > 1 or config.grpo.vllm_url):
         raise UsageError("GRPO on several cards needs grader.url=, for an `rlkernel serve` with cards of its own")
     rules = Rules(**{name: first_row[name] for name in RULE_COLUMNS})
     with ExitStack() as stack:

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from rlkernel.errors import UsageError
 from rlkernel.grading.client import AsyncClient, run_blocking
 from rlkernel.grading.fanout import gather
-from rlkernel.grading.requests import DEFAULT_URL, TOKEN_ENV, RuleOverrides, check_size, explain
-from rlkernel.search.replies import extract_kernel
+from rlkernel.grading.requests import DEFAULT_URL, TOKEN_ENV, RuleOverrides, explain
+from rlkernel.search.replies import kernel_in
 from rlkernel.search.rewards import RewardConfig, earned_speedup, score
 from rlkernel.types import Rules, Status, Verdict
 
@@ -106,13 +106,9 @@ def compute_score_batch(
 
 
 async def _grade_reply(client: AsyncClient, problem: str, reply: str, rules: RuleOverrides) -> Verdict:
-    kernel = extract_kernel(reply)
+    kernel, fault = kernel_in(reply)
     if kernel is None:
-        return Verdict(status=Status.BAD_REPLY, feedback="The reply has no complete code block that defines ModelNew.")
-    try:
-        check_size("The kernel", kernel)
-    except UsageError as error:
-        return Verdict(status=Status.BAD_REPLY, feedback=str(error))
+        return Verdict(status=Status.BAD_REPLY, feedback=fault)
     return await client.grade(problem, kernel, rules)
 
 

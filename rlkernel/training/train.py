@@ -18,11 +18,15 @@ _log = logging.getLogger(__name__)
 
 def train(config: TrainConfig) -> TrainingRecord:
     """Leaves in `config.out` a model that `policy=transformers` and `policy=vllm` load."""
-    if not (find_spec("trl") and find_spec("peft")):
-        raise UsageError("train needs TRL and peft: pip install 'rlkernel[train]'")
+    require_libraries()
     views = load_views(config)
     folder = RunFolder(config, views.digest())
     return folder.finished() or _train(config, views, folder)
+
+
+def require_libraries() -> None:
+    if not (find_spec("trl") and find_spec("peft")):
+        raise UsageError("training needs TRL and peft: pip install 'rlkernel[train]'")
 
 
 def _train(config: TrainConfig, views: Views, folder: RunFolder) -> TrainingRecord:

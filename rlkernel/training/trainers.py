@@ -2,14 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import trl
 
 from rlkernel.errors import UsageError
-from rlkernel.training.config import GrpoSettings, Method, TrainConfig
+from rlkernel.text import one_line
+from rlkernel.training.config import Method, TrainConfig
 from rlkernel.training.rewards import KernelReward
 
 _NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "grpo": "GRPO"}
@@ -37,16 +38,22 @@ def trl_arguments(config: TrainConfig, method: Method) -> Any:
         "report_to": "none",
     }
     values |= _for_method(config, method) | config.trl
-    kind = getattr(trl, f"{_NAMES[method]}Config")
-    for key in sorted(config.trl.keys() - {field.name for field in dataclasses.fields(kind)}):
-        raise UsageError(f"unknown key trl.{key}: TRL's {kind.__name__} does not take it")
+    kind = config_taking(config.trl, method)
     try:
         arguments = kind(**values)
     except (ValueError, TypeError) as error:
-        raise UsageError(f"TRL refuses these settings: {' '.join(str(error).split())}") from error
+        raise UsageError(f"TRL refuses these settings: {one_line(str(error))}") from error
     if arguments.n_gpu > 1:
         arguments._n_gpu = 1  # else Trainer uses DataParallel, which TRL refuses: several cards need a launcher
     return arguments
+
+
+def config_taking(keys: Collection[str], method: Method) -> Any:
+    """TRL's config class for the method. Raises `UsageError` for a key that it lacks."""
+    kind = getattr(trl, f"{_NAMES[method]}Config")
+    for key in sorted(set(keys) - {field.name for field in dataclasses.fields(kind)}):
+        raise UsageError(f"unknown key trl.{key}: TRL's {kind.__name__} does not take it")
+    return kind
 
 
 def build_trainer(method: Method, config: TrainConfig, reward: KernelReward | None, **parts: Any) -> Any:
@@ -69,12 +76,8 @@ def _giving_way(reward: KernelReward) -> Callable[..., list[float | None]]:
 
 
 def _for_method(config: TrainConfig, method: Method) -> dict[str, Any]:
-    if method != "grpo" and config.grpo != GrpoSettings():
-        raise UsageError(f"grpo.* has no effect with method={method}")
-    if method == "sft" and config.beta is not None:
-        raise UsageError("beta has no effect with method=sft")
-    if method == "kto" and config.batch_size < 2:
-        raise UsageError("method=kto compares the rows of a batch, so needs batch_size=2 or more")
+    if fault := config.fault_with(method):
+        raise UsageError(fault)
     beta = {} if config.beta is None else {"beta": config.beta}
     if method != "grpo":
         return {"max_length": None, **beta}

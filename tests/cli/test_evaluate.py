@@ -9,14 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from rlkernel.cli.config import load_config
 from rlkernel.cli.main import main
+from rlkernel.data.writer import write_journal
+from rlkernel.evaluation.config import EvaluateConfig
 from rlkernel.policy.replay import ReplayPolicy
 from rlkernel.problems import ProblemsConfig, load_problems
 from rlkernel.problems.structure import fingerprint
 from rlkernel.search.replies import read_kernel
 from rlkernel.types import Prompt, content_hash
 from tests.fake_openai import FakeOpenAI, result_line
-from tests.scripted import ScriptedGrader, fenced, ideas, kernel
+from tests.scripted import ScriptedGrader, fenced, ideas, kernel, rows_of
 
 PROBLEMS = {"level1/1_a": "relu", "level1/2_b": "tanh", "level2/1_c": "sin", "level2/7_d": "constant"}
 # By model, what it answers for each problem, in turn. None is a reply without code.
@@ -183,6 +186,8 @@ def test_written_kernels_are_graded_again_only_where_they_changed(bench):
     bench.write({"k/1_A.PY": "\ufeff" + kernel(2).replace("\n", "\r\n")})
     assert values(bench.run(*keys)["overall"], "correct") == [1.5 / 4]
     assert bench.grader.counts["graded"] == 4
+    failed = next(row.id for row in rows_of(bench.folder / "run") if row.status == "wrong")
+    assert "remove the file" in bench.run(f"id={failed}", command="exclude", code=2, graded=False)
 
 
 def test_a_kernelbench_run_folder_names_its_levels_and_a_gap_is_a_failure(bench):
@@ -212,6 +217,33 @@ def test_the_kernelbench_protocol(bench):
     assert bench.run(*bench.policy("weak"), "protocol=kernelbench") == metrics and len(bench.model.calls) == 4
 
 
+def test_the_protocol_means_kernelbenchs_problems_unless_others_are_named():
+    for key, name in [("problems.limit=5", "kernelbench"), ("problems=bundled", "bundled")]:
+        assert load_config(EvaluateConfig, ["protocol=kernelbench", key]).problems.name == name
+
+
+def test_a_dry_run_shows_the_protocols_prompt_and_sends_nothing(bench):
+    prompts = {"prompts.toml": PROMPTS, "before.py": "a", "after.py": "b"}
+    bench.write({f"clone/src/kernelbench/prompts/{name}": text for name, text in prompts.items()})
+    bench.run(*bench.policy(), "protocol=kernelbench", "samples=3", "dry_run=true")
+    assert "Write CUDA." in bench.out and "12 kernel calls" in bench.out
+    assert not bench.model.calls and not (bench.folder / "run").exists()
+
+
+def test_a_run_keeps_its_model_for_ideas_once_it_has_recorded_one(bench):
+    keys = [*bench.policy(), "search.rounds=1", "search.ideas=1", "search.variants=1"]
+    assert "Replies of unknown price" in " ".join(bench.run(*keys, "policy.ideas.model=a")["notes"])
+    assert "policy.ideas.model=a" in bench.run(*keys, "policy.ideas.model=b", code=2)
+    with write_journal(bench.folder / "run") as journal:
+        journal.update_info(fixed={key: value for key, value in journal.info().fixed.items() if "ideas.m" not in key})
+    assert bench.run(*keys, "policy.ideas.model=a")["complete"]
+
+
+def test_an_id_needs_only_one_of_the_levels(bench):
+    bench.run(*bench.policy(), "problems.ids=[2,1_c]")
+    assert [row["problem_id"] for row in bench.table("run/problems.csv")] == ["L1/2_b", "L2/1_c"]
+
+
 def test_a_run_folder_of_problems_without_numbers_can_be_scored_again(bench):
     bench.write({"own/first.py": source("sin"), "own/second.py": source("relu")})
     bench.problems = ["problems=folder", f"problems.path={bench.folder / 'own'}"]
@@ -236,6 +268,8 @@ def test_the_protocol_says_when_the_prompt_is_not_the_official_one(bench):
         (["kernels=/nowhere"], "no file or folder"),
         (["kernels={}/clone/KernelBench/level1", "problems.ids=L2/1"], "no file in"),
         (["kernels={}", "policy=replay"], "takes no policy"),
+        (["kernels={}", "only=replies"], "asks for no replies"),
+        (["reward.speed=inf"], "finite"),
         (["compare=/nowhere"], "is not a run"),
         (["checkpoint={}"], "has no training_record.json"),
     ],

@@ -12,6 +12,7 @@ from rlkernel.errors import UsageError
 from rlkernel.loop.config import LoopConfig
 from rlkernel.policy.replay import ReplayPolicy
 from rlkernel.problems import load_problems
+from rlkernel.search.config import SearchConfig
 from rlkernel.search.prompts import Prompter, Target
 from rlkernel.search.replies import read_kernel
 from rlkernel.types import Prompt, Rules, Status
@@ -74,6 +75,18 @@ def test_a_local_policy_trains_on_its_own_kernels():
     assert (stages["2/evaluate"].grader.precision, stages["2/evaluate"].search.width) == ("relaxed", 4)
 
 
+def test_evaluation_has_the_prompt_of_the_views_whatever_the_collection_has(tmp_path):
+    keys = [*TEACHER, "train.model=org/base", f"search.templates={tmp_path}", "search.hints=Be brief."]
+    search = load_config(LoopConfig, keys).stages()[0].config.search
+    assert (search.templates, search.hints, search.brief) == (None, SearchConfig().hints, True)
+
+
+def test_an_argument_that_trl_lacks_shows_before_any_work(tmp_path, capsys):
+    assert main(["loop", *TEACHER, "train.model=org/base", "train.trl.bogus=1", f"run_dir={tmp_path / 'loop'}"]) == 2
+    assert "unknown key trl.bogus" in capsys.readouterr().err
+    assert not (tmp_path / "loop").exists()
+
+
 @pytest.mark.parametrize(
     ("key", "words"),
     [
@@ -82,6 +95,8 @@ def test_a_local_policy_trains_on_its_own_kernels():
         ("train.out=x", "set by the loop"),
         ("evaluate.samples=0", "samples"),
         ("export.view=kernels", "not a view that train takes"),
+        ("export.view=kto", "batch_size=2"),
+        ("train.method=dpo", "export.view=dpo"),
         ("student.name=openai", "cannot load a checkpoint"),
     ],
 )

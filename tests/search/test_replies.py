@@ -77,6 +77,13 @@ def test_a_tag_beats_keywords_and_sublists_stay_in_their_idea():
     assert second == Idea("Wish", None)
 
 
+def test_a_numbered_estimate_before_the_ideas_is_not_among_them():
+    text = (
+        "Estimate:\n1. bytes: 2 GB\n2. flops: 1 T\n\nIdeas:\n1. Tile it.\n2. [fusion] Fuse it.\n1. [compute] Use mma."
+    )
+    assert [idea.text for idea in extract_ideas(text)] == ["Tile it.", "Fuse it.", "Use mma."]
+
+
 def test_a_list_that_was_cut_off_loses_its_last_idea():
     assert read_ideas(reply("1. Wish\n2. Hop", "length"), [], 4) == ([Idea("Wish")], "")
 

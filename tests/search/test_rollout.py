@@ -187,6 +187,16 @@ async def test_an_excluded_kernel_seeds_nothing(tmp_path):
     assert rows_of(tmp_path)[0].retimed
 
 
+async def test_an_excluded_idea_may_be_proposed_again(tmp_path):
+    await search(tmp_path, ScriptedPolicy(), ScriptedGrader(), rounds=1)
+    first, *_, last = rows = rows_of(tmp_path)
+    with write_journal(tmp_path) as journal:
+        for row in rows:
+            if row.idea == first.idea:
+                journal.exclude(row.id)
+        assert [idea.text for idea in journal.ideas_tried(first.problem_hash, 1, 10)] == [last.idea]
+
+
 async def test_replies_wait_ungraded_and_each_round_takes_one_trip_to_the_grader(tmp_path):
     card = Card(hardware="declared card", architecture="sm_90")
     for round_ in (1, 2):

@@ -1,6 +1,5 @@
 """Makes a dataset's repository out of runs and views."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlkernel.data.card import Provenance, Subset, dataset_card
-from rlkernel.data.dataset import dataset_schema
+from rlkernel.data.dataset import as_columns, dataset_schema
 from rlkernel.data.hub.bundle import Bundle
 from rlkernel.data.hub.config import PushConfig
 from rlkernel.data.hub.scrub import Scrubber
@@ -71,7 +70,7 @@ def _attempts(run_dirs: list[Path], scrub: Scrubber, stage: Path, provenance: Pr
         for run_dir in run_dirs:
             with read_journal(run_dir) as journal:
                 for stored in read_rows(journal):
-                    row = scrub(vars(stored) | {"stage_seconds": json.dumps(stored.stage_seconds)})
+                    row = scrub(as_columns(stored))
                     statuses[stored.status] += 1
                     problems.add(stored.problem_hash)
                     ideas = {"model": row["idea_model"], "provider": row["idea_provider"], "replayed": row["replayed"]}

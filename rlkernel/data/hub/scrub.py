@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ _COMMON_NAMES = {
     *("torch", "train", "triton", "ubuntu", "worker"),
 }
 _SHORTEST_NAME = 5
+_LINE_CHARS = 500
+_BLOCK = re.compile(r"^(`{3,})(?P<label>\w*).*?(?:^\1|\Z)", re.MULTILINE | re.DOTALL)
+_CODE_KEYS = {"code", "problem", "ground_truth"}
 _MODEL_KEYS = {"model", "idea_model", "chosen_model", "rejected_model", "models", "name_or_path", "_name_or_path"}
 
 
@@ -41,9 +45,9 @@ class Scrubber:
             for folder in (Path.home(), Path.cwd(), *folders)
             for form in (folder.absolute(), folder.resolve())
         }
-        known = "".join(rf"{re.escape(folder)}(?![\w-])|" for folder in sorted(own - {"/"}, key=len, reverse=True))
+        known = "|".join(rf"{re.escape(folder)}(?![\w-])" for folder in sorted(own - {"/"}, key=len, reverse=True))
         anywhere = rf"/{_PERSONAL}{_PART}|/(?!{_SYSTEM})[A-Za-z][\w.-]+(?:{_PART}){{2}}"
-        self._path = re.compile(rf"(?=/){_PATH_START}(?:{known}{anywhere})(?:{_PART})*")
+        self._path = re.compile(rf"(?=/){_PATH_START}(?:(?P<own>{known or '(?!)'})|{anywhere})(?:{_PART})*")
         self._user = ""
         with suppress(OSError, KeyError):
             self._user = getpass.getuser()
@@ -60,20 +64,33 @@ class Scrubber:
             return value
         if key in _MODEL_KEYS and value.startswith(("/", "./", "../", "~")):
             value = self._note("paths", value.rstrip("/").rpartition("/")[2])
-        return self._text(value)
+        if key in _CODE_KEYS:
+            return self._text(value, is_code=True)
+        parts, end = [], 0
+        for block in _BLOCK.finditer(value):
+            prose, end = value[end : block.start()], block.end()
+            parts += [self._text(prose, is_code=False), self._text(block[0], is_code=block["label"] != "text")]
+        return "".join(parts) + self._text(value[end:], is_code=False)
 
-    def _text(self, text: str) -> str:
+    def _text(self, text: str, *, is_code: bool) -> str:
         text = _URL.sub(self._url, text)
-        text = self._path.sub(self._without_folder, text)
+        text = self._path.sub(partial(self._without_folder, is_code), text)
         if re.search(r":\d\d", text):
-            text = _BARE_ADDRESS.sub(lambda _: self._note("addresses", "internal.invalid"), text)
+            text = _BARE_ADDRESS.sub(partial(self._without_address, is_code), text)
         if self._user and self._user in text:
             text = self._name.sub(lambda _: self._note("user names", "user"), text)
         return text
 
-    def _without_folder(self, path: re.Match[str]) -> str:
+    def _without_folder(self, is_code: bool, path: re.Match[str]) -> str:
         name = path[0].rpartition("/")[2]
-        return self._note("paths", f"/PATH/{name}" if _SOURCE_FILE.fullmatch(name) else "/PATH")
+        if _SOURCE_FILE.fullmatch(name):
+            return self._note("paths", f"/PATH/{name}")
+        is_own = (path["own"] or "").count("/") > 1 or path[0].startswith(("/home/", "/Users/"))
+        return path[0] if is_code and not is_own and _is_expression(path) else self._note("paths", "/PATH")
+
+    def _without_address(self, is_code: bool, address: re.Match[str]) -> str:
+        is_slice = is_code and not address[0][0].isdigit() and _is_expression(address)
+        return address[0] if is_slice else self._note("addresses", "internal.invalid")
 
     def _url(self, url: re.Match[str]) -> str:
         return self._note("addresses", "://internal.invalid") if url["login"] or _is_internal(url["host"]) else url[0]
@@ -81,6 +98,12 @@ class Scrubber:
     def _note(self, kind: str, replacement: str) -> str:
         self.removed[kind] += 1
         return replacement
+
+
+def _is_expression(match: re.Match[str]) -> bool:
+    """Outside strings and comments, `n /w/h/c` is a division and `x[a.local:16]` a slice."""
+    line = match.string[max(0, match.start() - _LINE_CHARS) : match.start()].rpartition("\n")[2]
+    return not re.search(r"""["'#]|//|/\*|-[IL]$""", line)
 
 
 def _is_internal(host: str) -> bool:

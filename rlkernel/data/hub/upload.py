@@ -10,6 +10,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from rlkernel.data.hub.bundle import Bundle
 from rlkernel.data.hub.config import PushConfig
 from rlkernel.errors import MachineError, RlkernelError, UsageError
+from rlkernel.text import one_line
 
 
 def upload(bundle: Bundle, files: dict[str, Path], config: PushConfig) -> tuple[str, bool]:
@@ -22,7 +23,7 @@ def upload(bundle: Bundle, files: dict[str, Path], config: PushConfig) -> tuple[
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in (401, 403):
             raise UsageError(f"the Hub's token may not write to {config.repo} ({status}): check both") from error
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = one_line(str(error), 300) or type(error).__name__
         raise MachineError(f"the push failed ({cause}); the same command goes on from here") from error
 
 

@@ -1,7 +1,5 @@
 """Words the assistant's side of a row."""
 
-import re
-
 from rlkernel.types import Idea, Message, Reply
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -19,11 +17,6 @@ def split_reasoning(reply: Reply | None) -> tuple[str, str]:
 def assistant(answer: str, reasoning: str = "") -> list[Message]:
     thinking = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n" if reasoning else ""
     return [{"role": "assistant", "content": thinking + answer}]
-
-
-def code_block(code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}python\n{code.strip()}\n{fence}"
 
 
 def numbered(ideas: list[Idea]) -> str:

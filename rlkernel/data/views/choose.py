@@ -5,16 +5,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from rlkernel.data.views.answers import assistant, code_block, numbered, split_reasoning
+from rlkernel.data.views.answers import assistant, numbered, split_reasoning
 from rlkernel.data.views.config import ExportConfig
 from rlkernel.data.views.pools import Candidate, Pool
-from rlkernel.search.config import SearchConfig
-from rlkernel.search.prompts import Brief, Prompter
+from rlkernel.search.prompts import PLAIN_PROMPTERS, Brief
+from rlkernel.text import fenced
 from rlkernel.types import Message, Reply
 
 Item = TypeVar("Item")
-
-_PROMPTERS = {brief: Prompter(SearchConfig(brief=brief)) for brief in (False, True)}
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ class Chooser:
         reasoning, answer = split_reasoning(reply)
         prompt: list[Message] = call.messages if call and not one_shot else self._pool.one_shot
         if one_shot and (code := one.attempt().code):
-            answer = preface + code_block(code)
+            answer = preface + fenced(code)
         completion = assistant(answer, reasoning if self._config.reasoning == "keep" else "")
         return Example({"prompt": prompt, "completion": completion, **_facts(one, reply)}, [reply] if reply else [])
 
@@ -128,7 +126,7 @@ class Chooser:
         call = journal.call(best.idea_prompt_id or "")
         assert attempt.idea and call and call.reply
         parent = journal.attempt(attempt.parent_id) if attempt.parent_id else None
-        prompt = _PROMPTERS[journal.info().brief].ideas(
+        prompt = PLAIN_PROMPTERS[journal.info().brief].ideas(
             Brief(self._pool.problem.source, self._pool.target, parent), 1, []
         )
         columns = {"prompt": prompt, "completion": assistant(numbered([attempt.idea])), **_facts(best, call.reply)}

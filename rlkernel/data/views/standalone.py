@@ -15,6 +15,7 @@ from rlkernel.errors import MachineError, UsageError
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.connect import open_grader
 from rlkernel.grading.fanout import gather
+from rlkernel.text import one_line
 from rlkernel.types import Grader, Rules, Status
 
 KERNELS_NAME = "kernels"
@@ -66,5 +67,5 @@ async def _passes(row: dict[str, Any], grader: Grader) -> bool:
     if verdict.fast_build:
         raise UsageError("that reward server builds with the slim header: start one with grader.fast_build=false")
     if not verdict.status.is_kernels_doing:
-        raise MachineError(f"{row['problem_id']}: {' '.join(verdict.feedback.split())[:200]}")
+        raise MachineError(f"{row['problem_id']}: {one_line(verdict.feedback, 200)}")
     return verdict.status is Status.OK

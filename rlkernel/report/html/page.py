@@ -9,7 +9,6 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from rlkernel.data.database import storable
 from rlkernel.data.journal import read_journal
 from rlkernel.errors import UsageError
 from rlkernel.files import write_text
@@ -17,6 +16,7 @@ from rlkernel.report.html.chunks import Chunks, as_json
 from rlkernel.report.html.runs import describe_run
 from rlkernel.report.html.scores import describe_scores
 from rlkernel.report.html.trees import MAX_PAGE_NODES
+from rlkernel.text import storable
 
 REPORT_NAME = "report.html"
 MAX_RUNS = 64

@@ -10,6 +10,7 @@ from rlkernel.report.html.ledger import Ledger, grading_time
 from rlkernel.report.html.nodes import Node, Nodes, lineage, read_nodes, winner
 from rlkernel.report.html.tally import Tally, clipped
 from rlkernel.report.html.trees import Room, build_tree
+from rlkernel.search.tasks import Stop
 
 IDEA_CHARS = 140  # in the table of problems
 
@@ -70,7 +71,7 @@ def _describe_problem(problem: ProblemSummary, nodes: Nodes, ledger: Ledger, uni
         "by_round": _records((node.attempt.round, node) for node in working),
         "by_spent": _records((getattr(ledger.so_far(node), unit), node) for node in working),
         "fault": problem.fault,
-        "note": problem.note if problem.note not in ("", "done") else None,
+        "note": problem.note if problem.note not in ("", Stop.DONE) else None,
     }
     return {key: value for key, value in described.items() if value is not None}
 

@@ -43,6 +43,27 @@ def test_code_stays(scrub, code):
     assert (scrub(code), scrub.removed) == (code, {})
 
 
+@pytest.mark.parametrize("code", ["int n = idx /out_w/out_h/channels;", "mean = sum /data/2", "y = x[self.local:16]"])
+def test_an_expression_that_looks_local_stays_in_code_alone(scrub, code):
+    row = {"code": code, "reply": f"Here:\n```python\n{code}\n```\n"}
+    assert (scrub(row), scrub.removed) == (row, {})
+    assert code not in scrub(f"```python\n```\n{code}\n```text\n{code}\n```")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'flags = ["-I/raid/ann/inc"]',
+        "x = 1  # see /raid/ann/notes",
+        "  /home/ann/a",
+        "  /raid/ann/k.cu",
+        "/My Runs/first",
+    ],
+)
+def test_a_path_in_code_goes(scrub, code):
+    assert "/PATH" in scrub({"code": code})["code"]
+
+
 def test_our_own_problems_kernels_and_prompts_stay(scrub):
     root = Path(rlkernel.__file__).parent
     for folder in ("problems/library", "search/templates", "grading/scorecard/native"):
