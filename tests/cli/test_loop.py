@@ -77,7 +77,7 @@ def test_a_local_policy_trains_on_its_own_kernels():
 
 def test_evaluation_has_the_prompt_of_the_views_whatever_the_collection_has(tmp_path):
     keys = [*TEACHER, "train.model=org/base", f"search.templates={tmp_path}", "search.hints=Be brief."]
-    search = load_config(LoopConfig, keys).stages()[0].config.search
+    search = load_config(LoopConfig, [*keys, "search.brief=true"]).stages()[0].config.search
     assert (search.templates, search.hints, search.brief) == (None, SearchConfig().hints, True)
 
 
