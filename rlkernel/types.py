@@ -1,6 +1,7 @@
 """The vocabulary. Whatever crosses HTTP or lands on disk is a pydantic model, and `None` means not measured."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -21,8 +22,8 @@ class Record(BaseModel):
 
 
 def content_hash(source: str) -> str:
-    """Identifies source code, whatever its BOM, line endings and surrounding white space."""
-    text = source.removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    """Identifies source code, whatever its BOM, line endings and outer blank lines. All indentation counts."""
+    text = re.sub(r"\A\s*\n", "", source.removeprefix("\ufeff").replace("\r\n", "\n")).rstrip()
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 

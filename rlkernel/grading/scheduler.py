@@ -105,9 +105,7 @@ class Scheduler:
     async def grade(self, problem: str, kernel: str, rules: Rules, *, fresh: bool = False) -> Verdict:
         check_size("the problem", problem)
         check_size("the kernel", kernel)
-        # The hash ignores the first line's indentation, which Python does not.
-        indented = kernel[: len(kernel) - len(kernel.lstrip())].endswith((" ", "\t"))
-        key = content_hash(problem), content_hash(kernel), indented, rules
+        key = content_hash(problem), content_hash(kernel), rules
         return await self._verdicts.get(key, lambda: self._grade(Job(problem, kernel, rules)), fresh=fresh)
 
     async def _grade(self, job: Job) -> Verdict:
