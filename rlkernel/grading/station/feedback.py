@@ -21,6 +21,8 @@ def describe(timing: Timing, profile: Profile, ceilings: dict[str, float]) -> st
             lines.append(f"- {len(rest)} more: {sum(launch.ms for launch, _ in rest):.3g} ms")
         if (busy_ms := sum(launch.ms for launch, _ in profile.launches)) < 0.7 * timing.kernel_ms - 0.005:
             lines.append(f"They add up to {busy_ms:.3g} ms: the rest goes to copies, launch gaps and the host.")
+        elif busy_ms > 1.3 * timing.kernel_ms + 0.005:
+            lines.append(f"They add up to {busy_ms:.3g} ms: they overlap, and a launch's time includes its waiting.")
     return "\n".join([*lines, _limits(timing.kernel_ms, **ceilings)])
 
 
@@ -41,5 +43,8 @@ def _limits(kernel_ms: float, memory_ms: float, arithmetic_ms: float) -> str:
     line = f"Moving inputs, weights and outputs once takes {memory_ms:.3g} ms at this device's measured bandwidth"
     if arithmetic_ms:
         line += f", and the reference's arithmetic takes {arithmetic_ms:.3g} ms at the rate of a large matrix product"
+    if arithmetic_ms > 1.1 * kernel_ms:  # "800% of the limit" would tell a model that nothing is left to gain
+        line += ". That is no limit for this kernel, which does less arithmetic or uses faster units"
+        arithmetic_ms = 0
     limit = "arithmetic" if arithmetic_ms > memory_ms else "bandwidth"
     return f"{line}. The kernel reaches {max(memory_ms, arithmetic_ms) / kernel_ms:.0%} of the {limit} limit."
