@@ -16,7 +16,7 @@ def test_the_journal_gives_the_rows_that_were_stored(tmp_path):
     stored = datasets.load_dataset(str(EXAMPLE / "dataset"), split="train", cache_dir=str(tmp_path / "cache"))
     with read_journal(shutil.copytree(EXAMPLE, tmp_path / "run")) as journal:
         rows = {row.id: row for row in read_rows(journal)}
-    assert len(rows) == len(stored) >= 56
+    assert len(rows) == len(stored) == 140
     for row in stored:
         for column in ("parent_id", "idea", "code", "status", "speedup", "reward"):
             assert getattr(rows[row["id"]], column) == row[column]
@@ -28,3 +28,11 @@ def test_a_new_user_can_report_on_it_and_export_it(tmp_path):
     assert main(["export", f"run_dir={run}", "view=sft", f"out={tmp_path / 'sft'}"]) == 0
     view = datasets.load_dataset(str(tmp_path / "sft"), split="train", cache_dir=str(tmp_path / "cache"))
     assert len(view) >= 7 and "conv2d" in (run / "report.html").read_text()
+
+
+def test_its_experiment_finds_it_finished(tmp_path, capsys):
+    run = shutil.copytree(EXAMPLE, tmp_path / "run", ignore=shutil.ignore_patterns("batch"))
+    keys = ["experiment=headline", f"run_dir={run}", "policy=batch", "policy.model=claude", "only=replies"]
+    assert main(["collect", *keys]) == 0
+    assert "35/35 rounds, 140 attempts" in capsys.readouterr().out
+    assert not list(run.glob("batch/*.jsonl"))
