@@ -58,7 +58,8 @@ def dry_run(config: CollectConfig) -> None:
         for message in messages:
             print(f"===== first {purpose} prompt: {message['role']} =====\n{plain(message['content'])}\n")
     calls = " and ".join(f"{count:,} {purpose} calls" for purpose, count in found.calls.items())
-    print(f"{found.problems:,} problems, {config.search.rounds} rounds: about {calls}. Nothing was sent or stored.")
+    size = f"{found.problems:,} problems, {config.search.rounds} rounds from the start"
+    print(f"{size}: about {calls}. Nothing was sent or stored.")
     if found.likely_usd is None or found.full_length_usd is None:
         print("The cost is unknown: give policy.input_usd_per_mtok= and policy.output_usd_per_mtok=.")
     else:

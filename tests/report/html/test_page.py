@@ -186,6 +186,15 @@ def test_a_run_with_nothing_to_show_yet(open_report, tmp_path):
     assert "it has no Model" in page.inner_text("#problem")
 
 
+@pytest.mark.parametrize("speedup", [19.81, 250])
+def test_a_large_speedup_keeps_to_one_line_on_a_phone(open_report, tmp_path, speedup):
+    with scripted_run(tmp_path) as script:
+        script.attempt("a", speedup)
+    value = open_report(tmp_path, width=360).locator(".step .value")
+    assert value.evaluate("value => value.getClientRects().length") == 1
+    assert value.bounding_box()["width"] <= value.locator("..").bounding_box()["width"]
+
+
 @pytest.mark.parametrize(("width", "scheme"), [(1440, "light"), (360, "dark")])
 def test_it_fits_the_screen_and_follows_its_colours(open_report, tmp_path, width, scheme):
     write_search(tmp_path / "first", problems=1)

@@ -93,7 +93,7 @@ function spendingSection(run) {
         "Time",
         shares(time, "Time", duration),
         note(
-          "Added up over work that ran side by side.",
+          "Added up over work that ran side by side. The wait for a batch of replies is not counted.",
           grading.first_at != null && ` From the first verdict to the last took ${duration(grading.last_at - grading.first_at)}.`,
         ),
       ),
