@@ -62,6 +62,8 @@ def _show(console: Console, metrics: Metrics) -> None:
             table.add_row("" if row else f"{label} ({group.problems:,})", name, *cells)
     console.print(table)
     console.print(plain(f"95% intervals over problems. Graded on: {metrics.hardware or 'nothing'}."))
+    if metrics.statuses:
+        console.print("Attempts: " + ", ".join(f"{count:,} {status}" for status, count in metrics.statuses.items()))
     if metrics.comparison:
         console.print(plain(f"\nAgainst {metrics.comparison.other}, on {metrics.comparison.problems:,} problems:"))
         console.print(_paired(metrics.comparison))

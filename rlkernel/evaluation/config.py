@@ -88,6 +88,7 @@ class EvaluateConfig(CollectConfig):
             **{f"policy.mix.{label}.model": _without_folders(str(m.model)) for label, m in policy.mix.items()},
             "policy.ideas.model": _without_folders(policy.ideas.model) if policy.ideas and policy.ideas.model else None,
             "policy.temperature": policy.temperature,
+            "policy.max_tokens": policy.max_tokens,
             "policy.reasoning_effort": policy.reasoning_effort,
             "search.ideas": self.search.ideas,
             "search.variants": self.search.variants,

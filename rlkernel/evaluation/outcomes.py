@@ -8,6 +8,7 @@ from typing import Literal
 from rlkernel.data.journal import Journal
 from rlkernel.data.records import RunInfo
 from rlkernel.evaluation.metrics import Sample
+from rlkernel.search.replies import CUT_OFF
 from rlkernel.search.rewards import earned_speedup
 from rlkernel.search.tasks import Stop
 from rlkernel.types import Attempt, Problem, Status, Verdict
@@ -23,6 +24,7 @@ class Outcome:
     statuses: Counter[Status]  # of all its attempts
     fault: str | None  # why it is a bad problem
     finished: bool
+    cut_off: int  # replies that reached the token limit
 
 
 def read_outcomes(journal: Journal) -> list[Outcome]:
@@ -37,6 +39,7 @@ def read_outcomes(journal: Journal) -> list[Outcome]:
             verdicts.append(None if attempt.excluded else attempt.verdict)
             waiting |= not (attempt.verdict or attempt.excluded)
         statuses = Counter(verdict.status for verdict in verdicts if verdict)
+        cut_off = sum(verdict.feedback == CUT_OFF for verdict in verdicts if verdict)
         if not are_independent(info):
             verdicts = [max(filter(None, verdicts), key=_merit, default=None)]
         samples: dict[Check, list[Sample]] = {
@@ -44,7 +47,8 @@ def read_outcomes(journal: Journal) -> list[Outcome]:
             "official": [_official(verdict, info.rules.official_timing) for verdict in verdicts],
         }
         ended = are_written(info) or state.rounds_done >= info.rounds or notes[problem_hash] == Stop.PLATEAU
-        outcomes.append(Outcome(state.problem, samples, statuses, fault, bool(fault) or (ended and not waiting)))
+        finished = bool(fault) or (ended and not waiting)
+        outcomes.append(Outcome(state.problem, samples, statuses, fault, finished, cut_off))
     return outcomes
 
 

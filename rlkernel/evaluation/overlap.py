@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rlkernel.errors import UsageError
-from rlkernel.files import expand_home, write_text
+from rlkernel.evaluation.weights import model_folders
+from rlkernel.files import write_text
 from rlkernel.grading.requests import explain
 from rlkernel.policy import PolicyConfig
 from rlkernel.problems.structure import fingerprint
@@ -42,8 +43,7 @@ def trained_on(policy: PolicyConfig, checkpoint: Path | None) -> TrainedOn | Non
     """None where no model of the policy has a record."""
     if checkpoint and not _record_of(checkpoint):
         raise UsageError(f"checkpoint={checkpoint} has no {RECORD_NAME}")
-    folders = [expand_home(name) for member in policy.members() for name in (member.model, member.adapter) if name]
-    paths = list(filter(None, map(_record_of, filter(None, [checkpoint, *folders]))))
+    paths = list(filter(None, map(_record_of, model_folders(policy, checkpoint))))
     return TrainedOn(problems=[problem for path in paths for problem in _read(path).problems]) if paths else None
 
 

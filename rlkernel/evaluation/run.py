@@ -20,6 +20,7 @@ from rlkernel.evaluation.config import EvaluateConfig
 from rlkernel.evaluation.overlap import trained_on
 from rlkernel.evaluation.scores import Metrics, score_run
 from rlkernel.evaluation.tables import write_tables
+from rlkernel.evaluation.weights import model_folders, weights_digest
 from rlkernel.evaluation.written import find_kernels, grade_written, levels_in
 from rlkernel.problems import ProblemsConfig, load_problems, read_source
 
@@ -87,21 +88,31 @@ async def _grade_files(config: EvaluateConfig, path: Path, watch: Watcher | None
 
 async def _ask_policy(config: EvaluateConfig, watch: Watcher | None) -> Collected:
     stored = _stored_settings(config.run_dir)
+    subject = _subject(config, stored or {})
     if config.protocol == "rlkernel":
         is_collection = stored is not None and "protocol" not in stored
-        return await collect(config, fixed={} if is_collection else config.subject(), watch=watch)
+        return await collect(config, fixed={} if is_collection else subject, watch=watch)
     if config.only == "grades":  # no prompt is sent, so this machine needs no clone
-        return await collect(config, fixed=config.subject() | {"prompt": (stored or {}).get("prompt")}, watch=watch)
+        return await collect(config, fixed=subject | {"prompt": (stored or {}).get("prompt")}, watch=watch)
     with with_official_prompt(config) as official:
         if official:
-            return await _ask_officially(official, watch)
+            return await _ask_officially(official, subject, watch)
     logger.warning("using our own prompt: KernelBench's needs kernelbench=CLONE, and backend=cuda or triton")
-    return await collect(config, fixed=config.subject() | {"prompt": "rlkernel"}, watch=watch)
+    return await collect(config, fixed=subject | {"prompt": "rlkernel"}, watch=watch)
 
 
-async def _ask_officially(config: EvaluateConfig, watch: Watcher | None) -> Collected:
+def _subject(config: EvaluateConfig, stored: dict[str, Any]) -> dict[str, Any]:
+    """A machine that only grades may lack the weights, and then takes the run's word for them."""
+    before = stored.get("weights")
+    weights = weights_digest(model_folders(config.policy, config.checkpoint)) or before
+    if before and weights != before:
+        raise UsageError(f"the model's weights are not those that {config.run_dir} evaluated: choose another run_dir")
+    return config.subject() | ({"weights": weights} if weights else {})
+
+
+async def _ask_officially(config: EvaluateConfig, subject: dict[str, Any], watch: Watcher | None) -> Collected:
     """All replies come first, so that the run folder also has kernels for the problems that our grader refuses."""
-    fixed = config.subject() | {"prompt": "kernelbench"}
+    fixed = subject | {"prompt": "kernelbench"}
     card = config.card if config.card.hardware else _ANY_CARD  # the official prompt names none
     collected = await collect(config.model_copy(update={"only": "replies", "card": card}), fixed=fixed, watch=watch)
     with write_journal(config.run_dir) as journal:

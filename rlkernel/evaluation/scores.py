@@ -107,6 +107,7 @@ def _notes(info: RunInfo, outcomes: Sequence[Outcome], seen: int, replayed: bool
         "Kernels on which the grader failed, which count as failed until `rlkernel regrade only=infra_error`": sum(
             o.statuses[Status.INFRA_ERROR] for o in outcomes
         ),
+        "Replies cut off by policy.max_tokens or the context, which count as failed": sum(o.cut_off for o in outcomes),
         "Problems that the model was trained on, or on a look-alike of": seen,
         "Kernels that only the official check accepts, which have no time without protocol=kernelbench": untimed,
         "Replies of unknown price, which cost_usd leaves out": unpriced,

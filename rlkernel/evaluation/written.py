@@ -25,6 +25,8 @@ from rlkernel.types import Attempt, Problem, Status, content_hash
 
 logger = logging.getLogger(__name__)
 
+_PROBLEM_NAME = "problem.py"  # beside an exported kernel
+
 Files = dict[str, list[Path | None]]  # by problem hash; None is a sample that brought no kernel
 
 
@@ -41,13 +43,21 @@ def find_kernels(path: Path, problems: Sequence[Problem]) -> Files:
             raise UsageError(f"kernels={path} is one kernel, but there are {len(problems)} problems: give a folder")
         return {problems[0].hash: [path]}
     paths = sorted(python_files(path), key=lambda file: natural_order(str(file)))
-    numbered = [file for file in paths if KERNEL_FILE.fullmatch(file.name)]
-    found = _by_number(numbered, problems) if numbered else _by_name(path, paths, problems)
+    exported = [file for file in paths if file.name == "kernel.py" and file.with_name(_PROBLEM_NAME).exists()]
+    beside = {file.with_name(_PROBLEM_NAME) for file in exported}
+    paths = [file for file in paths if file not in beside]
+    if numbered := [file for file in paths if KERNEL_FILE.fullmatch(file.name)]:
+        found = _by_number(numbered, problems)
+    else:
+        found = _by_name(path, paths, problems) | _by_source(exported, problems)
+    for problem in problems:
+        if len(found[problem.hash]) > MAX_SAMPLES:
+            raise UsageError(f"{problem.id} has {len(found[problem.hash])} kernels, and the limit is {MAX_SAMPLES}")
     used = {file for files in found.values() for file in files if file}
     if not used:
         raise UsageError(
             f"no file in {path} is named for one of these problems, as {problems[0].id}.py would be, "
-            "or level_1_problem_19_sample_0_kernel.py for KernelBench's L1/19"
+            "or level_1_problem_19_sample_0_kernel.py for KernelBench's L1/19; problems= chooses other problems"
         )
     if unused := [file for file in numbered or paths if file not in used]:
         logger.warning("%d files are named for none of these problems, such as %r", len(unused), unused[0].name)
@@ -76,6 +86,14 @@ def _by_number(paths: Sequence[Path], problems: Sequence[Problem]) -> Files:
     return found
 
 
+def _by_source(exported: Sequence[Path], problems: Sequence[Problem]) -> Files:
+    """`export view=kernels` puts each kernel beside its problem, in a folder that is not named by the id."""
+    found: Files = {}
+    for kernel in exported:
+        found.setdefault(content_hash(read_source(kernel.with_name(_PROBLEM_NAME))), []).append(kernel)
+    return {problem.hash: found[problem.hash] for problem in problems if problem.hash in found}
+
+
 def _by_name(root: Path, paths: Sequence[Path], problems: Sequence[Problem]) -> Files:
     """`softmax.py` is one sample, and `softmax/` holds several. An id's own folders may be left out."""
     named: defaultdict[str, list[Path | None]] = defaultdict(list)
@@ -94,8 +112,6 @@ def _by_name(root: Path, paths: Sequence[Path], problems: Sequence[Problem]) -> 
         id_ = problem.id.casefold()
         name = id_.rpartition("/")[2]
         found[problem.hash] = named.get(id_) or (named.get(name, []) if short[name] == [id_] else [])
-        if len(found[problem.hash]) > MAX_SAMPLES:
-            raise UsageError(f"{problem.id} has {len(found[problem.hash])} kernels, and the limit is {MAX_SAMPLES}")
     return found
 
 

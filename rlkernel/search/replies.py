@@ -36,8 +36,9 @@ _TECHNIQUE_WORDS = {
     Technique.ALGORITHM: r"algorithm|online|winograd|\bfft|welford|implicit.gemm|(?:single|one).pass",
 }
 _TOO_LONG = "The prompt is too long for the model, even when shortened."
+CUT_OFF = "The reply was cut off."
 _UNFINISHED = {
-    "length": "The reply was cut off.",
+    "length": CUT_OFF,
     "refused": "The model refused.",
     "error": "The provider gave an error in place of a reply.",
 }

@@ -9,7 +9,8 @@ from rlkernel.errors import UsageError
 from rlkernel.types import Attempt, Problem, content_hash
 
 _CARRIED_OVER = {"id", "station", "grading", "exclusions"}
-_NOT_IN_EVERY_RUN = {"policy.ideas.model"}  # a run that never recorded one of these takes the value that it is given
+# A run that never recorded one of these takes the value that it is given.
+_NOT_IN_EVERY_RUN = {"policy.ideas.model", "policy.max_tokens", "weights"}
 
 
 def begin_run(

@@ -151,6 +151,24 @@ def test_one_models_kernels_are_never_scored_as_anothers(bench):
     assert "policy.model=weak" in bench.run(*bench.policy("strong"), code=2)
 
 
+def test_a_checkpoint_that_was_trained_further_needs_a_new_run(bench):
+    record, weights = json.dumps({"problems": []}), "tuned/adapter_model.safetensors"
+    bench.write({"tuned/training_record.json": record, weights: "after two steps"})
+    keys = [*bench.policy(), f"checkpoint={bench.folder / 'tuned'}"]
+    first = bench.run(*keys)
+    assert bench.run(*keys) == bench.run(*bench.policy()) == first
+    bench.write({weights: "after six steps"})
+    assert "weights are not those" in bench.run(*keys, code=2)
+    assert bench.run(*keys, name="later")["settings"]["weights"] != first["settings"]["weights"]
+
+
+def test_replies_that_were_cut_off_are_counted_and_their_limit_is_kept(bench):
+    metrics = bench.run(*bench.policy("weak"), "policy.max_tokens=4")
+    assert "cut off by policy.max_tokens or the context, which count as failed: 2." in " ".join(metrics["notes"])
+    assert "3 bad_reply" in bench.out
+    assert "this run has policy.max_tokens=4" in bench.run(*bench.policy("weak"), "policy.max_tokens=400", code=2)
+
+
 def test_there_are_no_metrics_while_replies_are_pending(bench):
     keys = [*bench.problems, "policy=batch", "policy.model=any"]
     assert bench.run(*keys) is None
@@ -188,6 +206,14 @@ def test_written_kernels_are_graded_again_only_where_they_changed(bench):
     assert bench.grader.counts["graded"] == 4
     failed = next(row.id for row in rows_of(bench.folder / "run") if row.status == "wrong")
     assert "remove the file" in bench.run(f"id={failed}", command="exclude", code=2, graded=False)
+
+
+def test_exported_winners_score_as_they_are(bench):
+    bench.run(*bench.policy(), "samples=4", name="first")
+    keys = ["view=kernels", "verify=false", "per_problem=2", f"out={bench.folder / 'k'}"]
+    bench.run(*keys, command="export", name="first", graded=False)
+    metrics = bench.run(*bench.problems, f"kernels={bench.folder / 'k'}")
+    assert metrics["statuses"] == {"ok": 3} and values(metrics["overall"], "correct") == [2 / 4]
 
 
 def test_a_kernelbench_run_folder_names_its_levels_and_a_gap_is_a_failure(bench):
