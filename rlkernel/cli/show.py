@@ -51,7 +51,9 @@ def _choose(journal: Journal, config: Config) -> Attempt:
     names = select(list(hashes), [config.problem], "problem") if config.problem else hashes
     winners = [attempt for name in names for attempt in journal.fastest(hashes[name], 1)]
     if not winners:
-        raise UsageError(f"{config.problem or 'this run'} has no working kernel yet; name any attempt with id=")
+        failed = next((attempt for name in names for attempt in journal.attempts(hashes[name])), None)
+        advice = f"; name any attempt, such as id={failed.id}" if failed else ""
+        raise UsageError(f"{config.problem or 'this run'} has no working kernel yet{advice}")
     return max(winners, key=speedup_of)
 
 

@@ -64,6 +64,10 @@ class AsyncClient:
             raise self._refusal(HTTPStatus.UNAUTHORIZED, "", b"")
         return health
 
+    async def wait_for_server(self) -> None:
+        """Unlike `health`, it gives a server that is away `patience_s` to come."""
+        await self._patiently("health", None, Health)
+
     async def vet(self, problem: str, rules: AnyRules = None) -> Vetting:
         check_size("the problem", problem)
         return await self._post("v1/vet", {"problem": problem}, rules, Vetting)
@@ -78,7 +82,9 @@ class AsyncClient:
         return await gather(self.grade(problem, kernel, rules) for problem, kernel in pairs)
 
     async def _post(self, path: str, fields: dict[str, Any], rules: AnyRules, answer: type[Answer]) -> Answer:
-        body = fields | (rules.model_dump() if rules else {})
+        return await self._patiently(path, fields | (rules.model_dump() if rules else {}), answer)
+
+    async def _patiently(self, path: str, body: dict[str, Any] | None, answer: type[Answer]) -> Answer:
         async with self._connections:
             deadline = math.inf
             while True:

@@ -62,7 +62,7 @@ def builders(config: GraderConfig, cores: list[int]) -> int:
 def _cards(config: GraderConfig) -> list[str]:
     visible = machine.visible_gpus()
     if not visible:
-        raise MachineError("no NVIDIA GPU is visible: use backend=cpp, or grader.url= for a server that has one")
+        raise MachineError("no NVIDIA GPU is visible, and only backend=cpp needs none: grader.url= can name a server")
     if unknown := [index for index in config.gpus or [] if index >= len(visible)]:
         raise UsageError(f"grader.gpus names card {unknown[0]}, but only {len(visible)} can be seen")
     return [visible[index] for index in dict.fromkeys(config.gpus)] if config.gpus else visible

@@ -159,6 +159,8 @@ class ApiPolicy:
         if fault.kind is Kind.NO_QUOTA:
             return "says that the quota or credit is spent"
         if fault.kind is Kind.BAD_REQUEST:
+            if fault.cause.startswith("404"):
+                return "refused the request: check policy.model, and policy.base_url, which often ends in /v1"
             return "refused the request"
         if fault.wait_s > _MAX_ASKED_WAIT_S:
             return f"asks for a wait of {fault.wait_s / 3600:.1f} hours"

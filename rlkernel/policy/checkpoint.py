@@ -46,7 +46,7 @@ def find_checkpoint(model: str | None, adapter: str | None) -> Checkpoint:
 def _full_model(model: str) -> Checkpoint:
     path = expand_home(model)
     if not path.exists():
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        if model.startswith(("/", ".", "~", "checkpoints/")) or model.count("/") > 1:
             raise UsageError(f"there is no model folder {model}")
         return Checkpoint(model, model)
     if path.is_dir() and not (path / "config.json").exists():

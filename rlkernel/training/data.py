@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 
 from rlkernel.data.card import Provenance
+from rlkernel.data.database import JOURNAL_NAME
 from rlkernel.data.views.chat import ANSWER_COLUMNS, Chat
 from rlkernel.data.views.config import RULE_COLUMNS
 from rlkernel.data.views.manifest import MANIFEST_NAME, read_manifest
@@ -87,9 +88,12 @@ def prepare(views: Views, chat: Chat, limit: int, config: TrainConfig) -> Prepar
     if not fitting or (len(fitting) < len(rows) and config.too_long == "error"):
         room = f", with room for grpo.reply_tokens={reply}" if reply else ""
         bound = "max_tokens" if limit == config.max_tokens else "the model's context"
+        remedies = ["raise max_tokens" if limit == config.max_tokens else "choose a model with a longer context"]
+        remedies.append("lower grpo.reply_tokens" if reply else f"export with max_tokens={limit} tokenizer=MODEL")
+        remedies += ["leave them out with too_long=drop"] if fitting else []
         raise UsageError(
             f"{len(rows) - len(fitting):,} of {len(rows):,} rows are over {limit:,} tokens ({bound}), up to "
-            f"{max(lengths) + reply:,}{room}. None is cut short: allow more, or leave them out with too_long=drop"
+            f"{max(lengths) + reply:,}{room}. None is cut short: {', or '.join(remedies)}"
         )
     kept = rows.select(fitting)
     seen = dict.fromkeys(zip(*(kept[name] for name in _PROBLEM_COLUMNS), strict=True))
@@ -106,6 +110,8 @@ def _load(name: str) -> datasets.Dataset:
     repo, colon, view = name.partition(":")
     if not folder.is_dir() and not colon:
         raise UsageError(f"data={name}: there is no such folder; a view on the Hub is named NAME/REPO:VIEW")
+    if (folder / JOURNAL_NAME).exists():
+        raise UsageError(f"data={name} is a run, not a view: `rlkernel export run_dir={name} view=sft` makes one")
     try:
         return datasets.load_dataset(*([str(folder)] if folder.is_dir() else [repo, view]), split="train")
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:

@@ -6,6 +6,7 @@ A row may state its own rules (`backend`, `precision` and so on): as columns for
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -56,8 +57,10 @@ class KernelReward:
 
     def verdicts(self, problems: Iterable[str], replies: Iterable[str], rows: Iterable[Row | None]) -> list[Verdict]:
         """Grades the kernel in each reply, all at once."""
-        client = AsyncClient(self.url or os.environ.get(URL_ENV) or DEFAULT_URL, token_env=self.token_env)
+        url = self.url or os.environ.get(URL_ENV) or DEFAULT_URL
+        client = AsyncClient(url, token_env=self.token_env)
         work = list(zip(problems, replies, map(self._rules, rows), strict=True))
+        _require_server(url, self.token_env)
         return run_blocking(gather(_grade_reply(client, *one) for one in work))
 
     def _rules(self, row: Row | None) -> RuleOverrides:
@@ -103,6 +106,12 @@ def compute_score_batch(
         }
         for verdict in scorer.verdicts(ground_truths, solution_strs, rows)
     ]
+
+
+@cache
+def _require_server(url: str, token_env: str) -> None:
+    """A reply without a kernel is never sent, so a weak model could otherwise train for long on a wrong address."""
+    run_blocking(AsyncClient(url, token_env=token_env).wait_for_server())
 
 
 async def _grade_reply(client: AsyncClient, problem: str, reply: str, rules: RuleOverrides) -> Verdict:

@@ -1,9 +1,11 @@
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
 
-from rlkernel.errors import UsageError
+from rlkernel.errors import MachineError, UsageError
+from rlkernel.grading.client import AsyncClient
 from rlkernel.grading.config import MAX_SOURCE_BYTES
 from rlkernel.search.rewards import RewardConfig
 from rlkernel.training.rewards import KernelReward, compute_score, compute_score_batch
@@ -41,6 +43,14 @@ async def test_trl_rewards_follow_the_verdicts():
     assert metrics["status/bad_reply"] == pytest.approx(2 / 6)
     asked = {problem: (rules.backend, rules.precision) for problem, _, rules, _ in grader.calls}
     assert asked == {"a": ("cpp", "relaxed")} | dict.fromkeys("bcd", ("cuda", "relaxed"))
+
+
+async def test_a_server_that_is_gone_shows_before_any_reply_has_a_kernel(monkeypatch):
+    async with served() as (server, _):
+        url = server.url
+    monkeypatch.setattr("rlkernel.training.rewards.AsyncClient", partial(AsyncClient, patience_s=0))
+    with pytest.raises(MachineError, match=url):
+        await asyncio.to_thread(KernelReward(url), prompts=[""], completions=["I cannot."], problem=["a"])
 
 
 def test_a_dataset_without_problems_is_explained():

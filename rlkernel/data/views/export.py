@@ -1,6 +1,7 @@
 """Streams runs into a view's folder."""
 
 import hashlib
+import logging
 import shutil
 import tempfile
 from collections import Counter
@@ -23,6 +24,8 @@ from rlkernel.data.views.manifest import DATA_NAME, MANIFEST_NAME, Lengths, Mani
 from rlkernel.data.views.pools import Pool, read_pools
 from rlkernel.errors import UsageError
 from rlkernel.policy.checkpoint import find_checkpoint
+
+logger = logging.getLogger(__name__)
 
 _DRAFT_PREFIX = ".draft-"
 _NOT_SETTINGS = {"run_dir", "out", "view", "tokenizer", "grader", "exclude", "held_out"}
@@ -68,6 +71,7 @@ class _Export:
         self._provenance = Provenance()
         self._tokens: list[int] = []
         self._problems: set[str] = set()
+        self._labels: set[bool] = set()
 
     def write(self, folder: Path) -> Manifest:
         config = self._config
@@ -77,6 +81,8 @@ class _Export:
             reasons = ", ".join(f"{reason} ({count:,})" for reason, count in left_out.items())
             why = f"left out: {reasons}" if reasons else f"nothing in the run fits it: {self._view.about}"
             raise NothingToExport(f"view={config.view} has no rows; {why}")
+        if len(self._labels) == 1:
+            logger.warning("every row has label=%s, and KTO learns from both winners and failures", *self._labels)
         unlike = [Path(name).name for name in config.exclude] + ([config.held_out.name] if config.held_out else [])
         manifest = Manifest(
             view=config.view,
@@ -132,6 +138,8 @@ class _Export:
         for example in examples:
             self._tokens.append(example.columns["tokens"])
             self._problems.add(example.columns["problem_hash"])
+            if "label" in example.columns:
+                self._labels.add(example.columns["label"])
             self._provenance.add(example.columns, [vars(reply) for reply in example.replies])
             yield example.columns
 

@@ -108,6 +108,13 @@ def test_pairs_differ_by_more_than_noise_and_never_blame_a_kernel_for_the_machin
     assert [row["prompt"] for row in view(tree, "dpo", prompt="one_shot")] == [one_shot] * 6
 
 
+def test_kto_with_one_label_is_warned_of(tree, view, caplog):
+    view(tree, "kto", per_problem=2)
+    assert "label=" not in caplog.text
+    view(tree, "kto", per_problem=1)
+    assert "every row has label=True" in caplog.text
+
+
 def test_kto_stays_balanced_under_a_cap(tree, view):
     assert [row["label"] for row in view(tree, "kto", per_problem=4)] == [True, False, True, False]
     labels = {place(row["id"]): row["label"] for row in view(tree, "kto", min_speedup=1.2)}
