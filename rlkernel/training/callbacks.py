@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from rlkernel.errors import UsageError
@@ -31,6 +32,15 @@ class Recorder(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             self.record_at(state).write(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+
+class Rescheduler(TrainerCallback):
+    """A run that is extended would take its first step at the rate where its old schedule ended, which is zero."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
+        if state.global_step and isinstance(lr_scheduler, LambdaLR):
+            lr_scheduler.last_epoch -= 1
+            lr_scheduler.step()
 
 
 class WandbLogger(TrainerCallback):

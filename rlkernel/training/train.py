@@ -32,7 +32,7 @@ def require_libraries() -> None:
 def _train(config: TrainConfig, views: Views, folder: RunFolder) -> TrainingRecord:
     import torch
 
-    from rlkernel.training.callbacks import Recorder, WandbLogger
+    from rlkernel.training.callbacks import Recorder, Rescheduler, WandbLogger
     from rlkernel.training.model import find_start, load_model, new_adapter
     from rlkernel.training.trainers import build_trainer, trl_arguments
 
@@ -58,7 +58,7 @@ def _train(config: TrainConfig, views: Views, folder: RunFolder) -> TrainingReco
         if arguments.should_save:
             stack.enter_context(folder.writing())
         resume_point = folder.resume_point()
-        callbacks: list[object] = [recorder]
+        callbacks: list[object] = [recorder, Rescheduler()]
         if config.wandb.project and arguments.should_save:
             callbacks.append(logger := WandbLogger(config.wandb, folder.id, config.out, settings))
             stack.enter_context(logger.run)

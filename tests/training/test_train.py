@@ -207,6 +207,14 @@ def test_a_stopped_run_resumes_to_the_same_weights(lab, tmp_path, monkeypatch):
         train(config)
 
 
+def test_the_first_step_of_an_extended_run_learns(lab, tmp_path):
+    train(lab.config("sft", tmp_path, steps=2, learning_rate=0.03))
+    before = {name: tensor.clone() for name, tensor in weights(tmp_path).items()}
+    stage = train(lab.config("sft", tmp_path, steps=3, learning_rate=0.03)).stages[-1]
+    assert stage.metrics["learning_rate"] == pytest.approx(0.01)
+    assert not any(torch.equal(before[name], tensor) for name, tensor in weights(tmp_path).items())
+
+
 def test_a_second_run_cannot_write_to_the_folder_of_one_that_is_going(lab, tmp_path, monkeypatch):
     config, on_save, refused = lab.config("sft", tmp_path, steps=1), Recorder.on_save, []
 
