@@ -54,13 +54,18 @@ def find_kernels(path: Path, problems: Sequence[Problem]) -> Files:
         if len(found[problem.hash]) > MAX_SAMPLES:
             raise UsageError(f"{problem.id} has {len(found[problem.hash])} kernels, and the limit is {MAX_SAMPLES}")
     used = {file for files in found.values() for file in files if file}
+    if exported and not used:
+        raise UsageError(
+            f"no {_PROBLEM_NAME} in {path} has the exact source of one of these problems: "
+            "it was edited, or the kernels are for other problems, which problems= chooses"
+        )
     if not used:
         raise UsageError(
             f"no file in {path} is named for one of these problems, as {problems[0].id}.py would be, "
             "or level_1_problem_19_sample_0_kernel.py for KernelBench's L1/19; problems= chooses other problems"
         )
     if unused := [file for file in numbered or paths if file not in used]:
-        logger.warning("%d files are named for none of these problems, such as %r", len(unused), unused[0].name)
+        logger.warning("%d files go with none of these problems, such as %r", len(unused), unused[0].name)
     return found
 
 

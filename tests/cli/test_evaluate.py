@@ -214,6 +214,9 @@ def test_exported_winners_score_as_they_are(bench):
     bench.run(*keys, command="export", name="first", graded=False)
     metrics = bench.run(*bench.problems, f"kernels={bench.folder / 'k'}")
     assert metrics["statuses"] == {"ok": 3} and values(metrics["overall"], "correct") == [2 / 4]
+    for problem in (bench.folder / "k").rglob("problem.py"):
+        problem.write_text(f"{problem.read_text()}\n# edited\n")
+    assert "exact source" in bench.run(*bench.problems, f"kernels={bench.folder / 'k'}", code=2)
 
 
 def test_a_kernelbench_run_folder_names_its_levels_and_a_gap_is_a_failure(bench):
