@@ -6,10 +6,11 @@ import os
 import torch._dynamo  # noqa: F401 (or each probe would import it, for its first operator without data)
 
 from rlkernel.grading import machine
-from rlkernel.grading.build.probe import BuildProbe, languages_to_compile
+from rlkernel.grading.build.probe import BuildProbe
 from rlkernel.grading.build.types import ProbeResult
 from rlkernel.grading.config import GraderConfig
 from rlkernel.grading.device.failures import explain
+from rlkernel.grading.languages import languages_in
 from rlkernel.grading.sandbox.child import Child, ChildFailed
 from rlkernel.grading.sandbox.fork_server import Notify
 from rlkernel.grading.sandbox.jail import Limits
@@ -27,7 +28,7 @@ class ProbeService:
 
     def probe(self, problem: str, kernel: str, rules: Rules, architecture: str | None) -> ProbeResult:
         """Tells the caller the probe's process group, so that timing can pause it."""
-        languages = languages_to_compile(kernel, architecture)
+        languages = languages_in(kernel, gpu=bool(architecture))
         for language in languages:
             language.preload()
         seconds = self._config.timeout_s * (_COMPILE_PATIENCE if languages else 1)
@@ -37,7 +38,7 @@ class ProbeService:
         )
         try:
             self._notify(self._probe.group)
-            report = self._probe.call(BuildProbe.find, problem, kernel, rules.precision, architecture)
+            report = self._probe.call(BuildProbe.find, problem, kernel, rules, architecture, seconds / 2)
             return ProbeResult(report.specs, {name: base64.b64decode(text) for name, text in report.files.items()})
         except (ChildFailed, ValueError):
             return ProbeResult()

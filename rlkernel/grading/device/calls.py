@@ -1,16 +1,21 @@
 """Calls a model on the clock. Baseline and kernel both go through here."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from rlkernel.grading.device.devices import MAX_CALLS, Device
 from rlkernel.grading.device.failures import LazyResult, Unportable
 from rlkernel.grading.device.shared_buffer import SharedBuffer
 from rlkernel.grading.device.values import duplicate, flat, map_tensors, span, tensors
 from rlkernel.grading.messages import Description, Effects, Region
+
+_QUICK_ROUNDS, _QUICK_MS = 3, 4.0
 
 
 def settle(result: Any) -> Any:
@@ -69,3 +74,21 @@ def timed_calls(
     finally:
         gc.enable()
     return [interval.elapsed_ms() for interval in device.intervals[: len(results)]], results
+
+
+def quick_ms(device: Device, call: Callable[[], object]) -> float:
+    """The least time of a few calls with a cold L2. A neighbour on the card only ever makes a call longer."""
+    call()
+    least_ms, intervals = math.inf, device.intervals[MAX_CALLS:]
+    for rounds in range(1, _QUICK_ROUNDS + 1):
+        for interval in intervals:
+            with _disable_current_modes():  # the flush is no part of the kernel's work
+                device.flush_cache()
+            interval.start()
+            call()
+            interval.stop()
+        device.drain()
+        least_ms = min(least_ms, *(interval.elapsed_ms() for interval in intervals))
+        if rounds * len(intervals) * least_ms > _QUICK_MS:
+            break
+    return least_ms

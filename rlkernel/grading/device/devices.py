@@ -16,6 +16,7 @@ from rlkernel.grading.device import driver
 from rlkernel.grading.machine import memory_bytes, waited_ms
 
 MAX_CALLS = 16  # in one timed batch
+_INTERVALS = MAX_CALLS + 4  # the last are for an autotuner, which may run within a batch
 _SETTLE_SECONDS = 0.15
 _PROMPT_SECONDS, _IDLE_SECONDS = 5e-4, 6e-3  # a busy card gives each process turns of about 2 ms
 Mapping = tuple[int, Callable[[], None]]  # an address, and how to unmap it
@@ -46,7 +47,7 @@ class Cpu:
     def __init__(self) -> None:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         self.name = model[1] if model else platform.machine()
-        self.intervals = [HostInterval() for _ in range(MAX_CALLS)]
+        self.intervals = [HostInterval() for _ in range(_INTERVALS)]
         self._ballast = torch.zeros(4 << 20, dtype=torch.uint8)  # twice the largest L2 of a server core
 
     def memory_bytes(self) -> int:
@@ -96,7 +97,7 @@ class Gpu:
         self.architecture = f"sm_{properties.major}{properties.minor}"
         self.cache_bytes: int = properties.L2_cache_size
         self._ballast = torch.zeros(max(256 << 20, 2 * self.cache_bytes) // 4, dtype=torch.int32, device="cuda")
-        self.intervals = [driver.Interval() for _ in range(MAX_CALLS)]
+        self.intervals = [driver.Interval() for _ in range(_INTERVALS)]
         self._failures = 0
 
     def memory_bytes(self) -> int:

@@ -14,7 +14,7 @@ from rlkernel.grading.device.devices import open_device
 from rlkernel.grading.device.failures import describe
 from rlkernel.grading.device.gradients import with_gradients
 from rlkernel.grading.judge.problem import LoadedProblem
-from rlkernel.grading.languages import languages_on
+from rlkernel.grading.languages import languages_in
 from rlkernel.grading.messages import Extension, Launch, Plan
 from rlkernel.grading.runner.extensions import Extensions
 from rlkernel.grading.runner.launches import record_launches
@@ -95,9 +95,8 @@ def main() -> None:
     allow_renames()
     request = ReplayRequest.model_validate_json(Path(REQUEST_FILE).read_bytes())
     gpu = torch.cuda.is_available()
-    for language in languages_on(gpu):
-        if language.compiles_in(request.kernel):
-            language.preload()
+    for language in languages_in(request.kernel, gpu=gpu):
+        language.preload()
     try:
         Replay(gpu, None).perform(request)
     except Exception as error:

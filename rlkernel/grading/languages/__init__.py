@@ -16,3 +16,8 @@ LANGUAGES: dict[Backend, Language] = {language.name: language for language in (C
 def languages_on(gpu: bool) -> list[Language]:
     """A kernel may use any language of its device, whichever one the prompt asked for."""
     return [language for language in LANGUAGES.values() if language.gpu == gpu]
+
+
+def languages_in(kernel: str, *, gpu: bool) -> list[Language]:
+    """Those that will compile something when this kernel is called."""
+    return [language for language in languages_on(gpu) if language.compiles_in(kernel) and language.is_installed()]

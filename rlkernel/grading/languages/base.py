@@ -1,11 +1,14 @@
 """What the grader asks of a language. The defaults suit one that is built through `load_inline`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from rlkernel.grading.messages import Launch
 from rlkernel.types import Backend, Rules
+
+QuickTimer = Callable[[Callable[[], object]], float]  # gives a call's milliseconds
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Language:
     def compiled_files(self) -> list[Path]:
         """Those in `cache_folder` that save a runner from compiling again."""
         return []
+
+    def bound_tuning(self, timer: QuickTimer) -> None:
+        """In a runner, before its kernel is imported. From here on, an autotuner compares its choices by `timer`."""
 
     def is_compile_error(self, error: BaseException) -> bool:
         return False

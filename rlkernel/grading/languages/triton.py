@@ -1,13 +1,14 @@
-"""Triton."""
+"""Triton, and Gluon, which comes with it."""
 
 import os
 import re
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlkernel.grading.languages.base import Candidate, Language
+from rlkernel.grading.languages.base import Candidate, Language, QuickTimer
 from rlkernel.grading.messages import Launch
 
 _CACHE = "triton-cache"  # relative, as the cache names its own files and moves between folders
@@ -58,6 +59,8 @@ class Triton(Language):
             tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
             for config in tuner.prune_configs(named):
                 with suppress(Exception):
+                    if config.pre_hook:  # which may set a tensor descriptor's block shape
+                        config.pre_hook(tuner.nargs | named | config.all_kwargs())
                     tuner.fn.run(*arguments, **named, **config.all_kwargs())
 
         driver.set_active(AbsentCard())
@@ -65,6 +68,23 @@ class Triton(Language):
 
     def compiled_files(self) -> list[Path]:
         return [path for path in Path(_CACHE).glob("*/*") if path.suffix in (".json", ".cubin", ".so")]
+
+    def bound_tuning(self, timer: QuickTimer) -> None:
+        """Triton's own benchmark keeps the card full for 125 ms for each configuration, at each new size."""
+        from triton import testing
+
+        def do_bench(
+            fn: Callable[[], object],
+            warmup: float = 0,
+            rep: float = 0,
+            grad_to_none: object = None,
+            quantiles: Sequence[float] | None = None,
+            return_mode: str = "mean",
+        ) -> float | list[float]:
+            count, ms = len(quantiles or ()), timer(fn)
+            return [ms] * count if count > 1 else [ms] if return_mode == "all" and not count else ms
+
+        testing.do_bench = do_bench
 
     def is_compile_error(self, error: BaseException) -> bool:
         if "triton" not in sys.modules:

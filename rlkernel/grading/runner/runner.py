@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rlkernel.grading.build.intercept import intercept
 from rlkernel.grading.device import official, programs
-from rlkernel.grading.device.calls import own_inputs, settle, timed_calls
+from rlkernel.grading.device.calls import own_inputs, quick_ms, settle, timed_calls
 from rlkernel.grading.device.devices import open_device
 from rlkernel.grading.device.failures import CompileFailed
 from rlkernel.grading.device.gradients import forward_result, with_gradients
@@ -23,6 +23,7 @@ from rlkernel.grading.device.memory import peak_bytes
 from rlkernel.grading.device.shared_buffer import SharedBuffer, packed_bytes
 from rlkernel.grading.device.values import map_tensors, tensors
 from rlkernel.grading.device.weights import checkpoint, match_weights, signatures, state_of
+from rlkernel.grading.languages import languages_in
 from rlkernel.grading.messages import (
     Called,
     Count,
@@ -80,6 +81,8 @@ class Runner:
     def load(self, problem: str, kernel: str, builds: dict[str, Extension]) -> None:
         self._first_threads = _threads()
         intercept(Extensions(builds, self._channel).provide)
+        for language in languages_in(kernel, gpu=bool(self._device.architecture)):
+            language.bound_tuning(partial(quick_ms, self._device))
         self._problem = programs.load_program(problem, "problem")
         self._buffer.classes = vars(self._problem)
         del sys.modules["problem"]  # a user's program has no such module for the kernel to import
