@@ -11,6 +11,13 @@ from pathlib import Path
 
 MIN_DRIVER = 555  # the first with cuCtxRecordEvent, by which one timer covers every stream
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_DEVICES, _DRIVER = Path("/dev"), Path("/proc/driver/nvidia")
+_ASK_UUID = """
+import ctypes, uuid
+cuda, device, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetUuid_v2(name, device))
+print(f"GPU-{uuid.UUID(bytes=name.raw)}")
+"""
 
 
 def cores() -> list[int]:
@@ -36,10 +43,25 @@ def waited_ms(pid: int) -> float:
         return 0.0
 
 
-def make_cuda_device_file() -> None:
-    """The first use of CUDA after a boot makes it, which a confined process cannot."""
-    if not Path("/dev/nvidia-uvm").exists():
-        subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"], check=False)
+def first_card() -> str:
+    """A value of CUDA_VISIBLE_DEVICES for the first visible card alone, which holds where the others are closed off.
+
+    Only CUDA knows its own numbers. Asking it also makes /dev/nvidia-uvm after a boot, which a confined process cannot.
+    """
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    asked = subprocess.run([sys.executable, "-ISc", _ASK_UUID], capture_output=True, text=True, check=False)
+    return named if asked.returncode or named.startswith("MIG") else asked.stdout.strip()
+
+
+def device_files(card: str) -> list[str]:
+    """What CUDA needs for a value of CUDA_VISIBLE_DEVICES. If that is one card's UUID, they leave out other cards'."""
+    files = list(_DEVICES.glob("nvidia*"))
+    for listing in _DRIVER.glob("gpus/*/information"):
+        if own := re.search(
+            rf"(?s)UUID:[ \t]+{re.escape(card)}\n.*Minor:\s+(\d+)", listing.read_text(errors="replace")
+        ):
+            files = [file for file in files if file.name == f"nvidia{own[1]}" or not file.name[-1].isdigit()]
+    return [*map(str, files), "/dev/dxg"]
 
 
 def visible_gpus() -> list[str]:

@@ -25,7 +25,7 @@ from rlkernel.swapping.exports import find_kernels, write_choice
 from rlkernel.text import one_line, printable
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TORCH_CUDA_ARCH_LIST")
+_PASSED_ON = ("OMP_NUM_THREADS", "TORCH_CUDA_ARCH_LIST")
 _MOST_REPORT_BYTES = 1 << 22
 
 
@@ -39,8 +39,8 @@ def measure_swaps(config: SwapConfig) -> SwapReport:
             f"this machine cannot confine untrusted code: {reason}. "
             "On a machine that holds nothing of value, sandbox=false runs it unconfined"
         )
-    if (gpu := kernels[0].backend != "cpp") and machine.visible_gpus():
-        machine.make_cuda_device_file()
+    gpu = kernels[0].backend != "cpp"
+    card = machine.first_card() if gpu else ""
     scratch = Path(tempfile.mkdtemp(prefix="rlkernel-"))
     try:
         files, path, has_weights = _model_files(config)
@@ -55,7 +55,7 @@ def measure_swaps(config: SwapConfig) -> SwapReport:
             "random_weights": not has_weights,
         }
         (scratch / ".config").write_text(config.model_copy(update=inside).model_dump_json(), encoding="utf-8")
-        report = _run(Jail(scratch, gpu=gpu, enabled=config.sandbox, readable=tuple(readable)), config)
+        report = _run(Jail(scratch, gpu=gpu, enabled=config.sandbox, readable=tuple(readable)), card, config)
     finally:
         remove_scratch(scratch)
     if config.choose:
@@ -111,13 +111,14 @@ def _link(files: dict[str, Path], folder: Path) -> list[str]:
     return [str(path.resolve()) for path in files.values()]
 
 
-def _run(jail: Jail, config: SwapConfig) -> SwapReport:
+def _run(jail: Jail, card: str, config: SwapConfig) -> SwapReport:
     memory_bytes = machine.memory_bytes() * 9 // 10
     limits = Limits(
         config.timeout_s, memory_bytes, processes=256, threads=8192, scratch_bytes=16 << 30, scratch_files=200_000
     )
     paths = [str(jail.scratch / ".packages"), *map(os.path.abspath, filter(None, sys.path))]
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | INDUCTOR_SETTINGS
+    variables |= {"CUDA_VISIBLE_DEVICES": card}
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     command = [sys.executable, "-P", "-m", "rlkernel.swapping.comparison", ".config", ".report", ".error"]
     finished = asyncio.run(Commands().run(command, replace(jail, variables=variables), limits))

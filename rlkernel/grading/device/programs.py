@@ -52,7 +52,9 @@ def allow_tf32(*, matmul: bool, convolution: bool) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    # `torch.manual_seed` would also format a traceback for each kind of device that is not in use.
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
 

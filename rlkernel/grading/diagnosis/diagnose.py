@@ -1,6 +1,7 @@
 """One kernel, from its builds to a diagnosis. The device worker calls this while it has the card to itself."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,7 +56,8 @@ class Diagnoser:
             if isinstance(launches, BuildSpec):
                 return launches
             files = files_of(job) | {REQUEST_FILE: self._request.model_dump_json().encode()}
-            tool = ToolRunner(program, allocation.card or "", limits, self.config.sandbox, files, self._cores)
+            card = os.environ.get("CUDA_VISIBLE_DEVICES", "")  # as the device worker has set it
+            tool = ToolRunner(program, card, limits, self.config.sandbox, files, self._cores)
             text, causes = asyncio.run(self._count(tool, launches) if job.tool == "ncu" else self._sanitize(tool))
         except ToolFailed as failure:
             return Diagnosis(text=storable(f"{job.tool} gave no diagnosis: {failure}."))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernel.errors import MachineError
+from rlkernel.grading.machine import device_files
 from rlkernel.grading.sandbox.confine import obstacle
 
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "pyvenv.cfg")
@@ -55,7 +56,7 @@ class Jail:
         """The arguments of `confine`, or None if the user has opted out."""
         if not self.enabled:
             return None
-        devices = [str(path) for path in Path("/dev").glob("nvidia*")] + ["/dev/dxg"] if self.gpu else []
+        devices = device_files({**os.environ, **self.variables}.get("CUDA_VISIBLE_DEVICES", "")) if self.gpu else []
         return {
             "readable": [*(_adopted or installed()), *self.readable],
             "writable": [str(self.scratch), "/dev/null", *devices],

@@ -15,8 +15,7 @@ from rlkernel.grading.config import GraderConfig
 _BUILD_BYTES = 3 << 30  # the peak of nvcc on the stock headers
 _MOST_WORKERS = 4  # on one device, unless the user asks for more
 _WORKER_CORES, _WORKER_BYTES = 4, 16 << 30  # that each needs, builds included, on the machine and on the device
-_ROOMY_CORES = 8  # for each card: from here on, its spare processes get cores that no build uses
-_SPARE_CORES = 2
+_ROOMY_CORES = 4  # for each card: from here on, the clock outside a runner gets a core that no build uses
 _log = logging.getLogger(__name__)
 
 
@@ -25,8 +24,10 @@ class Allocation:
     """One device worker's part of the machine."""
 
     card: str | None  # a value of CUDA_VISIBLE_DEVICES; None for the CPU
-    timing_cores: list[int]  # for the judge and the current runner
-    support_cores: list[int]  # for the device worker itself and its spare judges and runners
+    timing_cores: list[int]  # for the judge and the runner that are being timed
+    clock_cores: list[int]  # for the device worker meanwhile
+    working_cores: list[int]  # for the current judge and runner at other times
+    support_cores: list[int]  # for the device worker at other times, and its spare judges and runners
     threads: int
     sharers: int  # the device workers on its device, itself included
     turns_file: Path  # see `Turns`
@@ -51,24 +52,33 @@ def divide(config: GraderConfig, gpu: bool) -> tuple[list[Allocation], list[int]
     cores = cores if gpu else cores[::-1]  # nor should two back ends of one grader
     share, memory_bytes = len(cores) // len(cards), machine.memory_bytes() // len(cards)
     runner_bytes = int(config.memory_gb * 2**30) if config.memory_gb else memory_bytes // 2
-    spare_cores = _SPARE_CORES if gpu and share >= _ROOMY_CORES else 0
+    roomy = gpu and share >= _ROOMY_CORES
     described = [machine.describe_gpu(card) if card else (None, memory_bytes) for card in cards]
     fitting = min((device_bytes or 0) // _WORKER_BYTES for _, device_bytes in described)
     workers = config.workers or max(1, min(_MOST_WORKERS, share // (_WORKER_CORES * threads), fitting))
-    each = workers * threads + spare_cores
+    # A card's workers time in turn, and so on one core. A CPU kernel sizes its threads by the cores that it starts on.
+    each = 1 + roomy if gpu else workers * threads
     rest = cores[each * len(cards) :] or cores
     allocations = []
     for index, (card, (name, _)) in enumerate(zip(cards, described, strict=True)):
         own = [cores[(index * each + offset) % len(cores)] for offset in range(each)]
         turns_file = _turns_file(name) if name else _own_turns_file()
         for first in range(0, workers * threads, threads):
-            timing = own[first : first + threads]
-            # While it times, its neighbours are stopped, so their cores are as quiet as its own.
-            support = [core for core in own if core not in timing] if spare_cores else rest
-            spares = 3 if spare_cores and workers == 1 else 1
+            timing = own[:1] if gpu else own[first : first + threads]
+            support = list(dict.fromkeys(own + rest)) if gpu else rest
             allocations.append(
                 Allocation(
-                    card, timing, support, threads, workers, turns_file, spares, memory_bytes * 3 // 4, runner_bytes
+                    card=card,
+                    timing_cores=timing,
+                    clock_cores=own[1:] if roomy else rest,
+                    working_cores=support if gpu else timing,
+                    support_cores=support,
+                    threads=threads,
+                    sharers=workers,
+                    turns_file=turns_file,
+                    spares=3 if roomy and workers == 1 else 1,
+                    judge_bytes=memory_bytes * 3 // 4,
+                    runner_bytes=runner_bytes,
                 )
             )
     return allocations, rest if gpu else cores  # on cpp, builds pause for timing instead

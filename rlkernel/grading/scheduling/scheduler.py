@@ -62,7 +62,8 @@ class Scheduler:
         self._last_failure = "there is no device to grade on"
         self._waiting: OrderedDict[str, deque[_DeviceTask]] = OrderedDict()
         self._news = asyncio.Event()
-        self._idle: dict[DeviceWorker, deque[str]] = {}  # each with its loaded problems
+        self._loaded: dict[DeviceWorker, deque[str]] = {}  # the keys of each one's latest problems
+        self._idle: set[DeviceWorker] = set()
         self._room = asyncio.Semaphore(_BUILT_AHEAD)
         self._verdicts: AsyncCache[Verdict] = AsyncCache(4096)
         self._vettings: AsyncCache[Vetting] = AsyncCache(4096)
@@ -72,6 +73,10 @@ class Scheduler:
     def add_build_worker(self, build_worker: BuildWorker, builders: int = 1) -> None:
         """Work is shared in proportion to `builders`."""
         self._build_workers.setdefault(build_worker, _Load(builders)).builders = builders
+
+    async def runtime(self, architecture: str | None) -> bytes:
+        """The library that fast builds need. It is built once."""
+        return await self._runtimes.get("", lambda: self._at_build_worker(lambda one: one.runtime(architecture)))
 
     def remove_build_worker(self, build_worker: BuildWorker) -> None:
         self._build_workers.pop(build_worker, None)
@@ -207,9 +212,6 @@ class Scheduler:
         )
 
     async def _with_builds(self, job: GradingJob, specs: list[BuildSpec], architecture: str | None) -> GradingJob:
-        async def build_runtime() -> bytes:
-            return await self._at_build_worker(lambda build_worker: build_worker.runtime(architecture))
-
         async def build(spec: BuildSpec) -> Any:
             spec = spec.with_line_info() if job.tool == "compute-sanitizer" else spec
             return await self._at_build_worker(lambda build_worker: build_worker.build(spec, architecture))
@@ -217,7 +219,7 @@ class Scheduler:
         if not specs:
             return job
         # The runtime is built once, beside the first builds and not after them.
-        runtime, *built = await gather([self._runtimes.get("", build_runtime), *map(build, specs)])
+        runtime, *built = await gather([self.runtime(architecture), *map(build, specs)])
         builds = job.builds | {spec.digest: one for spec, one in zip(specs, built, strict=True)}
         return replace(job, builds=builds, runtime=runtime, specs=(*job.specs, *specs) if job.tool else ())
 
@@ -261,14 +263,19 @@ class Scheduler:
         self._waiting.setdefault(task.key, deque()).append(task)
         self._announce()
 
-    async def _take(self, worker: DeviceWorker, loaded: deque[str], *, fair: bool) -> _DeviceTask:
-        """A task for a problem that the worker has loaded, or else for the one that has waited longest."""
+    async def _take(self, worker: DeviceWorker, *, fair: bool) -> _DeviceTask:
+        """A task for a problem that the worker has loaded, or else for the one that has waited longest.
+
+        Loading a problem costs as much as several kernels, so one that another worker has comes last.
+        """
+        loaded = self._loaded[worker]
         while True:
-            elsewhere = {key for keys in self._idle.values() for key in keys}.difference(loaded)
-            keys = chain([] if fair else reversed(loaded), self._waiting)
-            key = next((key for key in keys if key in self._waiting and key not in elsewhere), None)
+            held = {key for keys in self._loaded.values() for key in keys}.difference(loaded)
+            left = {key for other in self._idle for key in self._loaded[other]}.difference(loaded)
+            keys = chain([] if fair else reversed(loaded), (k for k in self._waiting if k not in held), self._waiting)
+            key = next((key for key in keys if key in self._waiting and key not in left), None)
             if key is None:
-                await self._await_news(worker, loaded)
+                await self._await_news(worker)
                 continue
             task = self._waiting[key].popleft()
             self._waiting.move_to_end(key)
@@ -277,12 +284,12 @@ class Scheduler:
             if not task.result.done():
                 return task
 
-    async def _await_news(self, worker: DeviceWorker, loaded: deque[str]) -> None:
-        self._idle[worker] = loaded
+    async def _await_news(self, worker: DeviceWorker) -> None:
+        self._idle.add(worker)
         try:
             await self._news.wait()
         finally:
-            del self._idle[worker]
+            self._idle.remove(worker)
             if self._waiting:  # others may have left a task to this worker, which it will not take
                 self._announce()
 
@@ -292,10 +299,11 @@ class Scheduler:
 
     async def _work(self, device_worker: DeviceWorker) -> None:
         loaded, streak = deque[str](maxlen=_LOADED), 0
+        self._loaded[device_worker] = loaded
         failed: deque[_DeviceTask] = deque(maxlen=_TRIES**2)  # here, since the last success
         try:
             while True:
-                task = await self._take(device_worker, loaded, fair=streak >= _STREAK)
+                task = await self._take(device_worker, fair=streak >= _STREAK)
                 if len(task.failed_at) == _TRIES - 1 and device_worker not in task.failed_at:
                     await self._restart_for(task, device_worker)
                     loaded.clear()
@@ -326,6 +334,7 @@ class Scheduler:
             self._set_aside, self._last_failure = self._set_aside + 1, f"every device has failed; the last: {error}"
         finally:
             self._device_workers.pop(device_worker, None)
+            self._loaded.pop(device_worker, None)
 
     async def _restart_for(self, task: _DeviceTask, worker: DeviceWorker) -> None:
         """Workers that share a device fail together, so a task's last try goes to one that has started since."""

@@ -75,7 +75,7 @@ class ProcessPool:
         judge = self.spare_judge()
         self._spare_judges.popleft()
         self.start_spares()
-        judge.pin(self.allocation.timing_cores)
+        judge.pin(self.allocation.working_cores)
         return judge
 
     def dismiss_judge(self, judge: Child[Judge]) -> None:
@@ -86,7 +86,7 @@ class ProcessPool:
         self.start_spares()
         self._runner = self._spare_runners.popleft()
         self.start_spares()
-        self._runner.pin(self.allocation.timing_cores)
+        self._runner.pin(self.allocation.working_cores)
         self._runner.resume()  # within `quiet`, spares are stopped
         if not (self.turns.alone or self.config.memory_gb):
             memory_bytes = self.allocation.runner_bytes // self.allocation.sharers
@@ -121,6 +121,8 @@ class ProcessPool:
             spares: list[Child[Any]] = [*self._spare_judges, *self._spare_runners]
             for spare in spares:
                 stack.enter_context(spare.held())
+            self._move(judge, self.allocation.timing_cores, self.allocation.clock_cores)
+            stack.callback(self._move, judge, self.allocation.working_cores, self.allocation.support_cores)
             if self.turns.had_company() and not judge.call(Judge.falls_idle, _DRAIN_SECONDS):
                 raise Crowded
             yield
@@ -131,6 +133,11 @@ class ProcessPool:
                 child.kill()
             for child in list(self._unreaped):
                 self._reap(child)
+
+    def _move(self, judge: Child[Judge], cores: list[int], own_cores: list[int]) -> None:
+        os.sched_setaffinity(0, own_cores)
+        for child in filter(None, (judge, self._runner)):
+            child.pin(cores)
 
     @contextmanager
     def _held(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The device worker itself, which lives in a fork server and takes one job at a time."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from rlkernel.grading.config import GRADER_VERSION, GraderConfig
 from rlkernel.grading.diagnosis.diagnose import Diagnoser
 from rlkernel.grading.judge.judge import Judge
 from rlkernel.grading.languages import LANGUAGES, languages_on
-from rlkernel.grading.machine import make_cuda_device_file
+from rlkernel.grading.machine import first_card
 from rlkernel.grading.messages import Hardware
 from rlkernel.grading.sandbox.calls import ErrorKind
 from rlkernel.grading.sandbox.child import ChildFailed
@@ -44,7 +45,7 @@ class DeviceService:
 
     def start(self) -> Hardware:
         if self._pool.gpu:
-            make_cuda_device_file()
+            os.environ["CUDA_VISIBLE_DEVICES"] = first_card()
         for language in languages_on(self._pool.gpu):
             language.preload()
         return self._in_turn(None, self._start)

@@ -1,8 +1,13 @@
+import re
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from rlkernel.errors import MachineError, UsageError
 from rlkernel.grading import machine
 from rlkernel.grading.config import GraderConfig
+from rlkernel.grading.sandbox.jail import Jail, Limits
 from rlkernel.grading.scheduling import resources
 
 
@@ -14,7 +19,9 @@ def test_each_card_times_on_a_core_that_nothing_else_uses(monkeypatch, count):
     assert [part.card for part in parts] == ["5", "7"]
     timing = {core for part in parts for core in part.timing_cores}
     assert len(timing) == 2
-    assert timing.isdisjoint([*build_cores, *(core for part in parts for core in part.support_cores)])
+    assert timing.isdisjoint([*build_cores, *(core for part in parts for core in part.clock_cores)])
+    for one, other in (parts, parts[::-1]):
+        assert set(one.timing_cores).isdisjoint([*other.working_cores, *other.support_cores])
 
 
 @pytest.mark.parametrize(
@@ -26,7 +33,7 @@ def test_a_card_has_as_many_workers_as_cores_and_memory_allow(monkeypatch, count
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     parts, build_cores = resources.divide(GraderConfig(), gpu=True)
     timing = {core for part in parts for core in part.timing_cores}
-    assert len(parts) == len(timing) == workers
+    assert (len(parts), len(timing)) == (workers, 1)
     assert len({part.turns_file for part in parts}) == 1
     assert timing.isdisjoint(build_cores)
 
@@ -81,3 +88,28 @@ def test_each_mig_slice_is_a_card(monkeypatch, tmp_path, named, listing, cards):
     if named:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", named)
     assert machine.visible_gpus() == cards
+
+
+@pytest.mark.parametrize(
+    ("card", "own"), [("GPU-b", ["nvidia12"]), ("GPU-bc", ["nvidia1"]), ("MIG-x", ["nvidia1", "nvidia12"])]
+)
+def test_a_process_may_open_only_its_own_card(monkeypatch, tmp_path, card, own):
+    for bus, uuid, minor in (("0000:18:00.0", "GPU-b", 12), ("0000:2a:00.0", "GPU-bc", 1)):
+        (tmp_path / "gpus" / bus).mkdir(parents=True)
+        text = f"Model: \t\t NVIDIA H100\nGPU UUID: \t {uuid}\nBus Location: \t {bus}\nDevice Minor: \t {minor}\n"
+        (tmp_path / "gpus" / bus / "information").write_text(text)
+    for name in ("nvidia1", "nvidia12", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(machine, "_DEVICES", tmp_path)
+    monkeypatch.setattr(machine, "_DRIVER", tmp_path)
+    walls = Jail(tmp_path, gpu=True, variables={"CUDA_VISIBLE_DEVICES": card}).walls(Limits(1, 1))
+    names = {Path(path).name for path in walls["writable"]}
+    assert {name for name in names if name.startswith("nvidia")} == {*own, "nvidiactl", "nvidia-uvm"}
+
+
+@pytest.mark.gpu
+def test_the_first_card_is_named_as_the_driver_lists_it():
+    card = machine.first_card()
+    (own,) = [file for file in machine.device_files(card) if file[-1].isdigit()]
+    listed = subprocess.check_output(["nvidia-smi", "-q", f"--id={card}"], text=True)
+    assert card.startswith("GPU-") and own == "/dev/nvidia" + re.search(r"Minor Number\s*: (\d+)", listed)[1]
