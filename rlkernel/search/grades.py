@@ -102,6 +102,16 @@ class Grades:
         self._journal.add_verdict(attempt_id, verdict)
         await self._journal.saved()
 
+    async def grade_and_vet(self, problem: Problem, attempt_id: str, priority: Priority) -> None:
+        """In that order, the grader loads the problem once. Vetted ahead of a long queue, it would be let go again."""
+        verdict = await self._measure(problem, attempt_id, priority, fresh=False)
+        if fault := self.refusal(await self.vet(problem, self._journal.problem(problem.hash).vetting, priority)):
+            self.reject(attempt_id, Status.BAD_PROBLEM, fault)
+        else:
+            self._count_infra_errors(verdict)
+            self._journal.add_verdict(attempt_id, verdict)
+        await self._journal.saved()
+
     async def grade_again(self, problem: Problem, attempt_id: str, priority: Priority) -> None:
         """For a kernel that got no reward. If nothing new is learnt, nothing changes, and the run goes on."""
         vetting, stored = self._journal.problem(problem.hash).vetting, self._journal.attempt(attempt_id).verdict

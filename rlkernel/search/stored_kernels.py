@@ -25,7 +25,9 @@ async def grade_stored(journal: JournalWriter, grades: Grades, problem_hashes: S
 
     async def work() -> None:
         for place, problem, attempt_id, is_new in waiting:
-            if not (fault := await refusals.get(problem.hash, partial(refusal, place, problem))):
+            if is_new and not journal.problem(problem.hash).vetting:
+                await grades.grade_and_vet(problem, attempt_id, (0, place))
+            elif not (fault := await refusals.get(problem.hash, partial(refusal, place, problem))):
                 await (grades.grade if is_new else grades.grade_again)(problem, attempt_id, (0, place))
             elif is_new:
                 grades.reject(attempt_id, Status.BAD_PROBLEM, fault)

@@ -181,7 +181,8 @@ def test_a_resume_gets_the_official_results_that_are_missing(setup, source):
     setup.grader.override = None
     metrics = setup.run(*keys)
     assert metrics.complete and by_check(metrics.overall, "correct") == [0, 1, 1]
-    assert setup.run(*keys) == metrics and setup.grader.counts["graded"] == 2
+    graded = setup.grader.counts["graded"]
+    assert setup.run(*keys) == metrics and setup.grader.counts["graded"] == graded
 
 
 def test_the_protocol_with_several_turns(setup):
