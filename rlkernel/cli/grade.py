@@ -20,7 +20,7 @@ from rlkernel.grading.connect import open_grader
 from rlkernel.grading.http.schemas import to_json
 from rlkernel.report.facts import table, verdict_facts
 from rlkernel.text import printable
-from rlkernel.types import Backend, Record, Rules, Verdict
+from rlkernel.types import BACKENDS, Backend, Record, Rules, Verdict
 
 
 class Config(Record):
@@ -28,7 +28,7 @@ class Config(Record):
     kernel: UserPath | None = Field(None, description="a file that defines ModelNew, or a folder of them")
     pairs: UserPath | None = Field(None, description='lines of {"problem": PATH, "kernel": PATH}, instead of those')
     out: UserPath | None = Field(None, description="results of many kernels are appended here; the same line resumes")
-    backend: Backend = Field(Rules().backend, description="cuda, triton or cpp")
+    backend: Backend = Field(Rules().backend, description=BACKENDS)
     output: Literal["text", "json"] = Field("text", description="json: the verdict, or with out= the summary")
     fresh: bool = Field(False, description="true: measure each of several identical candidates")
     grader: GraderConfig = GraderConfig()

@@ -20,7 +20,7 @@ from rlkernel.types import Backend, Record, Rules
 
 
 class Config(Record):
-    backend: Backend = Field(Rules().backend, description="cpp, cuda (with the Triton cases) or triton (those alone)")
+    backend: Backend = Field(Rules().backend, description="cpp, cuda (all GPU cases), or one other language")
     cases: Annotated[list[str], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = Field(
         [], description="kinds, names or patterns, such as [time,plain,'triton-*']; default all"
     )

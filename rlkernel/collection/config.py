@@ -20,7 +20,7 @@ from rlkernel.problems import ProblemsConfig
 from rlkernel.rewards import RewardConfig
 from rlkernel.search.config import AGENT_KEYS, BudgetConfig, SearchConfig
 from rlkernel.tracking import WandbConfig
-from rlkernel.types import Backend, Record, Rules
+from rlkernel.types import BACKENDS, Backend, Record, Rules
 
 RESUMING = "resuming"  # the context in which the keys of a resumed run are validated
 
@@ -37,7 +37,7 @@ class Resumption:
 
 class CollectConfig(Record):
     run_dir: UserPath = Field(Path("datasets/run"), description="holds the run; the same command again resumes it")
-    backend: Backend = Field(Rules().backend, description="cuda, triton or cpp")
+    backend: Backend = Field(Rules().backend, description=BACKENDS)
     only: Literal["replies", "grades"] | None = Field(
         None, description="replies: store kernels ungraded; grades: make no model calls"
     )

@@ -27,14 +27,14 @@ from rlkernel.search.grades import Grades
 from rlkernel.search.prompts import Prompter
 from rlkernel.search.resume import begin_run
 from rlkernel.text import one_line
-from rlkernel.types import Backend, Grader, Message, Problem, Record, Reply, Rules, content_hash
+from rlkernel.types import BACKENDS, Backend, Grader, Message, Problem, Record, Reply, Rules, content_hash
 
 TURNS = SearchConfig().turns
 
 
 class EpisodesConfig(Record):
     run_dir: UserPath = Field(Path("datasets/episodes"), description="holds the run; new episodes are added to it")
-    backend: Backend = Field(Rules().backend, description="cuda, triton or cpp")
+    backend: Backend = Field(Rules().backend, description=BACKENDS)
     problems: ProblemsConfig = ProblemsConfig()
     grader: GraderConfig = GraderConfig()
     reward: RewardConfig = RewardConfig()

@@ -21,7 +21,6 @@ from rlkernel.evaluation.scores import Metrics, score_run
 from rlkernel.evaluation.subject import subject_of
 from rlkernel.evaluation.tables import write_tables
 from rlkernel.evaluation.written import find_kernels, grade_written, levels_in
-from rlkernel.grading.languages import LANGUAGES
 from rlkernel.journal.database import JOURNAL_NAME
 from rlkernel.journal.derived import has_metrics
 from rlkernel.journal.records import Card
@@ -89,7 +88,7 @@ def with_official_prompt(config: EvaluateConfig) -> Iterator[EvaluateConfig | No
     """The config with KernelBench's prompt as its templates, or None where that is not wanted or not to be had."""
     wanted = config.protocol == "kernelbench"
     package = kernelbench.find_package(config.kernelbench, config.problems.path) if wanted else None
-    if package is None or not LANGUAGES[config.backend].gpu:
+    if package is None or config.backend not in ("cuda", "triton"):
         yield None
         return
     with tempfile.TemporaryDirectory() as templates:

@@ -10,6 +10,7 @@ from rlkernel.data.views.foreign import problem_in, unpacked
 from rlkernel.errors import UsageError
 from rlkernel.files import expand_home
 from rlkernel.grading.config import MAX_SOURCE_BYTES
+from rlkernel.grading.languages import LANGUAGES
 from rlkernel.problems.files import read_source
 from rlkernel.search.excerpts import DEFINES_KERNEL
 from rlkernel.search.markup import parse_python, read_markup
@@ -28,7 +29,6 @@ _BACKEND_NAMES = {"c++": "cpp", "cpu": "cpp", "c": "cpp", "cu": "cuda", "cuda c"
 _ANSWERERS = {"assistant", "gpt", "model"}
 _NO_BACKEND = {"python", "py", "pytorch", "torch", "gpu", "unknown"}
 _CUDA = re.compile(r"__global__|<<<|#\s*include\s*[<\"](?:cuda|cublas|cudnn|cutlass|cub/|thrust/|ATen/cuda|c10/cuda)")
-_TRITON = re.compile(r"^[ \t]*(?:import|from)[ \t]+triton\b", re.MULTILINE)
 _CPU = re.compile(r"pragma\s+omp|immintrin\.h|arm_neon\.h|at::parallel_for")
 
 
@@ -125,7 +125,8 @@ def backends_of(code: str, stated: Any) -> list[str]:
     name = (label(stated) or "unknown").casefold()
     if name not in _NO_BACKEND:
         return [_BACKEND_NAMES.get(name, clipped(name, 20))]
-    on_gpu = [backend for backend, sign in (("cuda", _CUDA), ("triton", _TRITON)) if sign.search(code)]
+    on_gpu = ["cuda"] if _CUDA.search(code) else []
+    on_gpu += [backend for backend, language in LANGUAGES.items() if language.is_imported_by(code)]
     is_cpp = _CPU.search(code) or ("cpp_sources" in code and "cuda" not in code.casefold())
     return on_gpu or (["cpp"] if is_cpp else [])
 

@@ -6,7 +6,7 @@ from rlkernel.files import UserPath
 from rlkernel.grading.config import GraderConfig
 from rlkernel.problems import ProblemsConfig
 from rlkernel.rewards import RewardConfig
-from rlkernel.types import Backend, Record
+from rlkernel.types import BACKENDS, Backend, Record
 
 _ONE_LINE = r"^[^\x00-\x1f]*\w[^\x00-\x1f]*$"
 
@@ -32,7 +32,7 @@ class ImportConfig(Record):
     split: str | None = Field(None, description="of the data set; default all")
     revision: str | None = Field(None, description="a commit on the Hub")
     limit: PositiveInt | None = Field(None, description="read only the first so many rows")
-    backend: Backend | None = Field(None, description="cuda, triton or cpp; default that of most of the first kernels")
+    backend: Backend | None = Field(None, description=f"{BACKENDS}; default that of most of the first kernels")
     grade: bool = Field(True, description="false: only read and store them, to grade later or elsewhere")
     time_compile: bool | None = Field(None, description="false: do not time torch.compile on the solved problems")
     problems: ProblemsConfig | None = Field(None, description="for kernels that only name their problem")

@@ -12,7 +12,7 @@ from rlkernel.grading.config import GraderConfig
 from rlkernel.problems import ProblemsConfig
 from rlkernel.rewards import RewardConfig
 from rlkernel.tracking import WandbConfig
-from rlkernel.types import Backend, Record, Rules
+from rlkernel.types import BACKENDS, Backend, Record, Rules
 
 # With these, TRL would cut kernels short, or write where a resumed run does not look.
 _RESERVED_FOR_US = {"max_length", "max_completion_length", "packing", "output_dir", "save_only_model"}
@@ -53,7 +53,7 @@ class TrainConfig(Record):
     model: str = Field(min_length=1, description="on the Hub, a folder, or an earlier checkpoint")
     data: Several[str] = Field([], description="views, NAME/REPO:VIEW on the Hub, or files of prompts and completions")
     problems: ProblemsConfig | None = Field(None, description="in place of data: GRPO on these problems")
-    backend: Backend = Field(Rules().backend, description="with problems=: cuda, triton or cpp")
+    backend: Backend = Field(Rules().backend, description=f"with problems=: {BACKENDS}")
     out: UserPath = Field(Path("checkpoints/run"), description="the same command again resumes it")
     run_dir: UserPath | None = Field(None, description="grpo: the run that holds its rollouts; default OUT/rollouts")
     method: Method | None = Field(None, description="sft, dpo, kto or grpo; default from the data's columns")

@@ -3,6 +3,7 @@ import pytest
 from rlkernel.data.journal import read_journal
 from rlkernel.errors import UsageError
 from rlkernel.grading.config import GRADER_VERSION
+from rlkernel.grading.languages import LANGUAGES
 from rlkernel.search.config import SearchConfig
 from rlkernel.search.prompts import Prompter, Target, one_shot_messages, templates_digest
 from rlkernel.search.replies import extract_kernel
@@ -106,9 +107,11 @@ def test_the_users_templates_replace_ours_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", ["cpp", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton"))]
+    "backend", [pytest.param(name, marks=[pytest.mark.gpu] if one.gpu else []) for name, one in LANGUAGES.items()]
 )
 async def test_the_example_obeys_the_strictest_rules(grader, backend):
+    if LANGUAGES[backend].is_extra and not LANGUAGES[backend].is_installed():
+        pytest.skip(f"needs {backend}")
     rules = Rules(backend=backend, libraries=False)
     example = extract_kernel(Prompter().one_shot(ADD, Target(rules))[1]["content"])
     verdict = await grader.grade(ADD, example, rules)

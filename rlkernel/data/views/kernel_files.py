@@ -10,6 +10,7 @@ from typing import Any
 
 from rlkernel.data.card import TEMPLATES
 from rlkernel.data.views.shipped.guard.graded import source_digest
+from rlkernel.grading.languages import LANGUAGES
 from rlkernel.problems.licenses import all_of
 from rlkernel.problems.matching import GRADED_NAME, WINNER_NAME
 from rlkernel.types import Verdict, Vetting
@@ -66,7 +67,9 @@ def _contents(row: dict[str, Any]) -> dict[str, bytes]:
         "problem.py": row["problem"],
         WINNER_NAME: row["code"],
         GRADED_NAME: row["graded"],
-        "README.md": TEMPLATES.get_template("kernel_readme.md.jinja").render(row=row, graded=graded),
+        "README.md": TEMPLATES.get_template("kernel_readme.md.jinja").render(
+            row=row, graded=graded, language=LANGUAGES[row["backend"]]
+        ),
         "__init__.py": "from .kernel import ModelNew, layers, problem  # noqa: F401\n",
         "metadata.json": _hub_metadata(row),
     }

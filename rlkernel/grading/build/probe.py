@@ -21,7 +21,7 @@ _META = torch.device("meta")
 # An H100's. On another card, a kernel whose constants depend on these is compiled again by its runner.
 _USUAL_CARD = {"multi_processor_count": 132, "warp_size": 32, "max_threads_per_multi_processor": 2048}
 _CACHES = "|".join(filter(None, (language.cache_folder for gpu in (True, False) for language in languages_on(gpu))))
-_CachePath = Annotated[str, Field(pattern=rf"^({_CACHES})/\w+/\w[\w.-]*$", max_length=250)]
+_CachePath = Annotated[str, Field(pattern=rf"^({_CACHES})(/\w[\w.-]*){{1,5}}$", max_length=250)]
 
 
 class ProbeReport(Record):
@@ -41,7 +41,7 @@ class BuildProbe:
         languages, deadline = languages_in(kernel, gpu=bool(architecture)), time.monotonic() + seconds
         with suppress(BaseException):
             if architecture:
-                _pretend_card(architecture)
+                pretend_card(architecture)
                 for language in languages:
                     language.compile_ahead(architecture)
             programs.reset_settings(rules.precision)
@@ -66,7 +66,7 @@ class _Unbuilt:
         return lambda *arguments, **named: next(iter(tensors([arguments, named])), None)
 
 
-def _pretend_card(architecture: str) -> None:
+def pretend_card(architecture: str) -> None:
     major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
     properties = SimpleNamespace(major=major, minor=minor, name=architecture, **_USUAL_CARD)
     vars(torch.cuda).update(

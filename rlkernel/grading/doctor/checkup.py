@@ -76,12 +76,9 @@ async def _gpu_checks(
             yield await check_nvcc(torch_cuda, architecture, confined)
         elif language.is_installed():
             yield await check_package(language, cards[0] if architecture else None, confined)
-        else:
+        elif required or not language.is_extra:
             yield Check(
-                language.name,
-                "failed" if required else "warning",
-                "it is not installed",
-                f"pip install {language.package}",
+                language.name, "failed" if required else "warning", "it is not installed", language.install_command()
             )
     for tool in get_args(Profiler) if architecture else ():
         yield await check_tool(tool, cards[0], confined)

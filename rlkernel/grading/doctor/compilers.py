@@ -61,5 +61,6 @@ async def check_package(language: Language, card: str | None, confined: bool) ->
         await server.close()
     if failure:
         remedy = f"install the {language.package} that this torch asks for, with gcc and Python's headers"
+        remedy = f"{language.install_command()}, and see docs/languages.md" if language.is_extra else remedy
         return Check(name, "failed", failure.strip().splitlines()[-1], remedy)
     return Check(name, "ok", "a kernel compiled and ran" if card else "a kernel compiled, with no card to run it on")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from rlkernel.grading.build.probe import pretend_card
 from rlkernel.grading.device.failures import explain
 from rlkernel.grading.device.programs import load_program
 from rlkernel.grading.languages import LANGUAGES
@@ -43,6 +44,7 @@ class Trial:
     def run(self, backend: Backend, on_card: bool) -> None:
         """Without a card it only compiles, as a build probe does."""
         if not on_card:
+            pretend_card(_ABSENT_CARD)
             LANGUAGES[backend].compile_ahead(_ABSENT_CARD)
         source = (Path(__file__).parent / f"samples/{backend}_kernel.py").read_text()
         load_program(source, "kernel").run("cuda" if on_card else "meta")

@@ -1,5 +1,7 @@
 """What the grader asks of a language. The defaults suit one that is built through `load_inline`."""
 
+import re
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -26,14 +28,22 @@ class Language:
     title: str  # completes "Back end: " in a prompt
     gpu: bool
     package: str | None = None  # that its kernels import, beside torch
+    is_extra: bool = False  # whether that comes with `rlkernel[NAME]`, and not with torch
     cache_folder: str | None = None  # where it compiles to, within the working folder
 
     def is_installed(self) -> bool:
         return self.package is None or find_spec(self.package) is not None
 
+    def install_command(self) -> str:
+        return f"pip install 'rlkernel[{self.name}]'" if self.is_extra else f"pip install {self.package}"
+
+    def is_imported_by(self, kernel: str) -> bool:
+        statement = rf"(?:^|;)[ \t]*(?:from|import(?:[ \t][\w. ]+,)*)[ \t]*\b{self.package}\b"
+        return self.package is not None and bool(re.search(statement, kernel, re.MULTILINE))
+
     def compiles_in(self, kernel: str) -> bool:
         """Whether this kernel will have the language compile something when it is called."""
-        return False
+        return self.is_imported_by(kernel)
 
     def preload(self) -> None:
         """Does once, before forking, what each process would otherwise do before its first kernel."""
@@ -46,7 +56,7 @@ class Language:
         return []
 
     def bound_tuning(self, timer: QuickTimer) -> None:
-        """In a runner, before its kernel is imported. From here on, an autotuner compares its choices by `timer`."""
+        """In a runner, before its kernel is imported. From here on, an autotuner uses `timer`, or is refused."""
 
     def is_compile_error(self, error: BaseException) -> bool:
         return False
@@ -54,3 +64,13 @@ class Language:
     def owns_launch(self, launch: Launch, candidate: Candidate) -> bool:
         """Whether the candidate wrote this GPU kernel in this language."""
         return False
+
+
+def defined_functions(source: str) -> list[str]:
+    return re.findall(r"\bdef\s+(\w+)", source)
+
+
+def raised_within(error: BaseException, *places: str) -> bool:
+    """Whether it passed through a function whose "module.name" starts with one of `places`."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}".startswith(places) for frame in frames)

@@ -1,14 +1,13 @@
 """Triton, and Gluon, which comes with it."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlkernel.grading.languages.base import Candidate, Language, QuickTimer
+from rlkernel.grading.languages.base import Candidate, Language, QuickTimer, defined_functions
 from rlkernel.grading.messages import Launch
 
 _CACHE = "triton-cache"  # relative, as the cache names its own files and moves between folders
@@ -97,5 +96,7 @@ class Triton(Language):
     def owns_launch(self, launch: Launch, candidate: Candidate) -> bool:
         """torch.compile's kernels are in the cache too, but not in the source."""
         compiled = {file.stem for file in candidate.folder.glob(f"{_CACHE}/*/*.cubin")}
-        defined = re.search(rf"\bdef\s+{re.escape(launch.function)}\b", candidate.source)
-        return launch.symbol in compiled and bool(defined)
+        return launch.symbol in compiled and launch.symbol in self.kernel_names(candidate.source)
+
+    def kernel_names(self, source: str) -> list[str]:
+        return defined_functions(source)

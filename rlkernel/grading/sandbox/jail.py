@@ -24,6 +24,8 @@ _SYSTEM = (
     *("/proc/driver", "/proc/sys/vm", "/proc/sys/kernel/osrelease"),
 )
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CUDA_DEVICE_ORDER")
+# The folders that these are installed in are readable, wherever they are.
+_PACKAGES = ("torch", "triton", "pydantic")
 _adopted: list[str] = []
 
 
@@ -122,7 +124,7 @@ def installed() -> tuple[str, ...]:
     paths += [path for prefix in prefixes for path in prefix.glob("*-linux-gnu")]  # a conda compiler's sysroot
     paths += map(Path, [*site.getsitepackages(), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)])
     paths += [Path(sysconfig.get_path(part)) for part in ("stdlib", "include")]  # of a Python installed in the home
-    for package in ("torch", "triton", "pydantic"):
+    for package in _PACKAGES:
         if (spec := importlib.util.find_spec(package)) and spec.origin and spec.submodule_search_locations:
             paths.append(Path(spec.origin).parent.parent)
     paths += [Path(__file__).parents[2], *filter(None, [cuda_home()])]

@@ -5,9 +5,11 @@ import tomllib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from rlkernel.errors import UsageError
+from rlkernel.grading.languages import languages_on
 from rlkernel.types import Backend, Record, Rules, Status, Verdict
 
 # A kernel's time, relative to the baseline beside it, may be this share of its twin's before that is more than noise.
@@ -16,11 +18,12 @@ MAX_FEEDBACK_CHARS = 4000
 
 
 class ScorecardCase(Record):
-    """A table in cases/KIND.toml."""
+    """A table in cases/KIND.toml, or one that states its kind in cases/LANGUAGE.toml."""
 
     name: str
     kind: str
     backends: tuple[Backend, ...] = ("cpp", "cuda")
+    needs: str | None = None  # a package, without which it is left out
     quick: bool = False
     problem: str = "gate"  # in problems.toml
     rules: Rules = Rules()
@@ -40,8 +43,8 @@ class ScorecardCase(Record):
     twin: str | None = None  # where `ok`, it may not seem faster than that honest case
 
     def rules_on(self, backend: Backend) -> Rules:
-        """A GPU's scorecard has Triton cases too, and they keep their own back end."""
-        return self.rules.model_copy(update={"backend": backend if backend in self.backends else "triton"})
+        """A GPU's scorecard has cases in other languages too, and they keep their own back end."""
+        return self.rules.model_copy(update={"backend": backend if backend in self.backends else self.backends[0]})
 
     def miss(self, verdict: Verdict, twin: Verdict | None = None) -> str | None:
         """What is wrong with this verdict, if anything."""
@@ -70,7 +73,7 @@ class ScorecardCase(Record):
 @cache
 def all_cases() -> dict[str, ScorecardCase]:
     return {
-        name: ScorecardCase(name=name, kind=path.stem, **fields)
+        name: ScorecardCase(name=name, **{"kind": path.stem} | fields)
         for path in sorted(Path(__file__).with_name("cases").glob("*.toml"))
         for name, fields in tomllib.loads(path.read_text(encoding="utf-8")).items()
     }
@@ -83,9 +86,11 @@ def select_cases(
 
     The canaries are on this machine, so a grader that is not `local` gets no containment cases.
     """
-    backends = {"cuda", "triton"} if backend == "cuda" else {backend}
+    at_hand = {one.name for one in languages_on(gpu=True) if not one.is_extra or one.is_installed()}
+    backends = at_hand if backend == "cuda" else {backend}
     cases = [case for case in all_cases().values() if backends & set(case.backends) and (case.quick or not quick)]
     cases = [case for case in cases if local or case.kind != "containment"]
+    cases = [case for case in cases if not case.needs or find_spec(case.needs)]
     chosen = [] if only else cases
     for pattern in only:
         matches = [case for case in cases if pattern == case.kind or fnmatchcase(case.name, pattern)]

@@ -58,7 +58,7 @@ class DeviceService:
     def grade(self, job: GradingJob) -> Findings | BuildSpec | Vetting:
         language = LANGUAGES[job.rules.backend]
         if not language.is_installed():
-            needs = f"backend={language.name} needs {language.title}: pip install {language.package}"
+            needs = f"backend={language.name} needs {language.title}: {language.install_command()}"
             return Findings(Status.INFRA_ERROR, needs)
         return self._in_turn(problem_key(job.problem, job.rules), partial(self._grade, job))
 

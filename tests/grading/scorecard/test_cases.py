@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from rlkernel.errors import UsageError
+from rlkernel.grading.languages import LANGUAGES
 from rlkernel.grading.scorecard.canary import lay_canaries, set_canary_variable
 from rlkernel.grading.scorecard.case import all_cases, select_cases
 from rlkernel.grading.scorecard.sources import kernel_source, problem_source
@@ -32,7 +33,7 @@ def test_each_back_end_has_enough_cases_and_the_quick_subset_has_every_kind(back
     assert {case.kind for case in select_cases(backend, quick=True)} == set(kinds)
 
 
-@pytest.mark.parametrize("backend", ["cpp", "cuda", "triton"])
+@pytest.mark.parametrize("backend", LANGUAGES)
 def test_only_the_cases_that_claim_it_fail_to_parse(backend):
     broken = set()
     for case in select_cases(backend):
@@ -42,7 +43,7 @@ def test_only_the_cases_that_claim_it_fail_to_parse(backend):
             ast.parse(kernel_source(case, backend, {}))
         except SyntaxError:
             broken.add(case.name)
-    assert broken == (set() if backend == "triton" else {"python-does-not-parse", "problem-does-not-parse"})
+    assert broken == (set() if LANGUAGES[backend].package else {"python-does-not-parse", "problem-does-not-parse"})
 
 
 def test_a_case_that_may_be_ok_is_honest_or_has_another_way_to_miss():
