@@ -73,6 +73,7 @@ def pretend_card(architecture: str) -> None:
         is_available=lambda: True,
         current_device=lambda: 0,
         device=lambda device: nullcontext(),
+        current_stream=lambda device=None: SimpleNamespace(cuda_stream=0),
         synchronize=lambda device=None: None,
         get_device_capability=lambda device=None: (major, minor),
         get_device_properties=lambda device=None: properties,

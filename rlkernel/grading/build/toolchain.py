@@ -89,6 +89,13 @@ def _find_cuda(torch: Path, stock: str) -> Cuda:
     wheels = torch.parent / "nvidia"
     return Cuda(
         nvcc=(str(home / "bin/nvcc"), *nvcc_host_flags(), *flags),
-        includes=(home / "include", *sorted(wheels.glob("*/include"))),
+        includes=(home / "include", *sorted(wheels.glob("*/include")), *_cutlass_headers()),
         libraries=(home / "lib64" if (home / "lib64").exists() else home / "lib", *sorted(wheels.glob("*/lib"))),
     )
+
+
+def _cutlass_headers() -> list[Path]:
+    """Those in the package nvidia-cutlass."""
+    package = importlib.util.find_spec("cutlass_library")
+    folders = ("source/include", "source/tools/util/include")
+    return [Path(package.origin).parent / folder for folder in folders] if package and package.origin else []

@@ -10,7 +10,8 @@ from rlkernel.grading.languages.cuda import Cuda
 from rlkernel.grading.languages.triton import Triton
 from rlkernel.types import Backend
 
-LANGUAGES: dict[Backend, Language] = {language.name: language for language in (Cuda(), Triton(), Cpp())}
+_ALL = (Cuda(), Triton(), Cpp())
+LANGUAGES: dict[Backend, Language] = {language.name: language for language in _ALL}
 
 
 def languages_on(gpu: bool) -> list[Language]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from rlkernel.grading.languages.base import Candidate, Language, QuickTimer, defined_functions
 from rlkernel.grading.messages import Launch
+from rlkernel.types import Backend
 
 _CACHE = "triton-cache"  # relative, as the cache names its own files and moves between folders
 
 
 class Triton(Language):
-    name = "triton"
+    name: Backend = "triton"
     title = "Triton"
     gpu = True
     package = "triton"

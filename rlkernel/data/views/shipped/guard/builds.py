@@ -1,6 +1,7 @@
 """Builds a winner's extensions for this machine, under names that no other winner in the program has."""
 
 import hashlib
+import importlib.util
 import inspect
 import os
 import platform
@@ -97,6 +98,9 @@ def _tools() -> Iterator[None]:
     wheels = Path(torch.__file__).parent.parent / "nvidia"
     places = {"PATH": [Path(sys.executable).parent], "CPLUS_INCLUDE_PATH": sorted(wheels.glob("*/include"))}
     places["LIBRARY_PATH"] = sorted(wheels.glob("*/lib"))
+    if (cutlass := importlib.util.find_spec("cutlass_library")) and cutlass.origin:
+        source = Path(cutlass.origin).with_name("source")
+        places["CPLUS_INCLUDE_PATH"] += [source / "include", source / "tools/util/include"]
     paths = {name: os.pathsep.join(map(str, filter(None, [os.getenv(name), *more]))) for name, more in places.items()}
     nvcc = shutil.which("nvcc")
     homes = filter(None, [cpp_extension.CUDA_HOME, nvcc and Path(nvcc).resolve().parent.parent, "/usr/local/cuda"])
