@@ -7,10 +7,11 @@ prompt templates `example_NAME.jinja` and `notes_NAME.jinja`.
 from rlkernel.grading.languages.base import Language
 from rlkernel.grading.languages.cpp import Cpp
 from rlkernel.grading.languages.cuda import Cuda
+from rlkernel.grading.languages.helion import Helion
 from rlkernel.grading.languages.triton import Triton
 from rlkernel.types import Backend
 
-_ALL = (Cuda(), Triton(), Cpp())
+_ALL = (Cuda(), Triton(), Helion(), Cpp())
 LANGUAGES: dict[Backend, Language] = {language.name: language for language in _ALL}
 
 
