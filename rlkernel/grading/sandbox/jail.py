@@ -25,7 +25,7 @@ _SYSTEM = (
 )
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CUDA_DEVICE_ORDER")
 # The folders that these are installed in are readable, wherever they are.
-_PACKAGES = ("torch", "triton", "pydantic", "helion", "cutlass_library")
+_PACKAGES = ("torch", "triton", "pydantic", "helion", "tilelang", "cutlass_library")
 _adopted: list[str] = []
 
 
