@@ -11,7 +11,7 @@ from typing import Any, Literal, NotRequired, Protocol, get_args
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-Backend = Literal["cuda", "triton", "helion", "tilelang", "cpp"]
+Backend = Literal["cuda", "triton", "helion", "tilelang", "cute", "cpp"]
 BACKENDS = ", ".join(get_args(Backend))  # for descriptions
 Precision = Literal["fp32", "relaxed", "fp16", "bf16"]
 Baseline = Literal["eager", "compile", "best"]  # best is the faster of the other two, at each size

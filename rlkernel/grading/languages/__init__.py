@@ -7,12 +7,13 @@ prompt templates `example_NAME.jinja` and `notes_NAME.jinja`.
 from rlkernel.grading.languages.base import Language
 from rlkernel.grading.languages.cpp import Cpp
 from rlkernel.grading.languages.cuda import Cuda
+from rlkernel.grading.languages.cute import Cute
 from rlkernel.grading.languages.helion import Helion
 from rlkernel.grading.languages.tilelang import TileLang
 from rlkernel.grading.languages.triton import Triton
 from rlkernel.types import Backend
 
-_ALL = (Cuda(), Triton(), Helion(), TileLang(), Cpp())
+_ALL = (Cuda(), Triton(), Helion(), TileLang(), Cute(), Cpp())
 LANGUAGES: dict[Backend, Language] = {language.name: language for language in _ALL}
 
 

@@ -25,7 +25,7 @@ _SYSTEM = (
 )
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CC", "CXX", "CUDA_DEVICE_ORDER")
 # The folders that these are installed in are readable, wherever they are.
-_PACKAGES = ("torch", "triton", "pydantic", "helion", "tilelang", "cutlass_library")
+_PACKAGES = ("torch", "triton", "pydantic", "helion", "tilelang", "cutlass", "cutlass_library")
 _adopted: list[str] = []
 
 
@@ -126,7 +126,8 @@ def installed() -> tuple[str, ...]:
     paths += [Path(sysconfig.get_path(part)) for part in ("stdlib", "include")]  # of a Python installed in the home
     for package in _PACKAGES:
         if (spec := importlib.util.find_spec(package)) and spec.origin and spec.submodule_search_locations:
-            paths.append(Path(spec.origin).parent.parent)
+            folder = Path(spec.origin).parent.parent
+            paths.append(folder.parent.parent if folder.parent.name == "nvidia_cutlass_dsl" else folder)
     paths += [Path(__file__).parents[2], *filter(None, [cuda_home()])]
     safe = [path for path in paths if path.is_absolute() and not Path.home().is_relative_to(path)]
     return tuple(dict.fromkeys([*_SYSTEM, *(str(path) for path in safe if os.path.exists(path))]))  # noqa: PTH110
