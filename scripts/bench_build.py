@@ -79,7 +79,7 @@ async def build_fast(spec, architecture, folder):
     """The module, the seconds of the work that is done once, and the median seconds of a cold build and load."""
     builder = Builder(GraderConfig(cache_dir=folder / "cache"), Commands(), WORKERS)
     start = time.monotonic()
-    load_runtime(await builder.runtime(architecture))
+    load_runtime(await builder.runtime(bool(architecture)))
     await builder.build(spec, architecture)  # lists the names that the headers declare
     setup_s, seconds = time.monotonic() - start, []
     for attempt in range(COLD_BUILDS):

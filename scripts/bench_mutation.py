@@ -69,7 +69,7 @@ async def prepare(chosen: dict[Kernel, list[Mutant]], ledgers: Ledgers, args: ar
             return None
         return family
 
-    runtimes = {backend: asyncio.create_task(builder.runtime(architectures[backend])) for backend in backends}
+    runtimes = {backend: asyncio.create_task(builder.runtime(backend != "cpp")) for backend in backends}
     await searchers.start()
     try:
         return [family for family in await gather(map(one, chosen)) if family]

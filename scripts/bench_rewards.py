@@ -116,7 +116,7 @@ def do_bench_ms(pair):
     def provide(spec):
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
         build = asyncio.run(Builder(GraderConfig(), Commands(), 1).build(spec, architecture))
-        load_runtime(asyncio.run(Builder(GraderConfig(), Commands(), 1).runtime(architecture)))
+        load_runtime(asyncio.run(Builder(GraderConfig(), Commands(), 1).runtime(bool(architecture))))
         path = Path(f"{spec.digest}.so").absolute()
         path.write_bytes(build.library)
         return load_extension(spec, path, build.fast)

@@ -46,9 +46,9 @@ class Builder:
         key = cache_key(spec.digest, toolchain.fingerprint, own_code(), setting)
         return self._cache.get(key) or await self._builds.get(key, lambda: self._build(key, recipe, architecture))
 
-    async def runtime(self, architecture: str | None) -> Path:
+    async def runtime(self, gpu: bool) -> Path:
         """The library that fast builds need when they are loaded. They do not need it to be built."""
-        toolchain = find_toolchain(architecture is not None)
+        toolchain = find_toolchain(gpu)
         path = self._config.cache_dir / "runtimes" / f"{cache_key(toolchain.fingerprint, own_code(NATIVE))}.so"
         if not path.exists():
             await self._runtimes.get(path.name, lambda: self._build_runtime(toolchain, path))

@@ -1,5 +1,6 @@
 """Keeps builds and vocabularies on disk. Each is one file, renamed into place, so sharing needs no locks."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from rlkernel.files import write_whole
 from rlkernel.grading.build.types import Build
@@ -32,6 +34,11 @@ class BuildCache:
     def __init__(self, folder: Path, limit_bytes: float) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
         self._room_bytes = 0.0  # that this process may fill before it looks at the folder again
+        self._making: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def making(self, key: str) -> asyncio.Lock:
+        """Held while an entry is looked for and made, so that builds which start together make it once."""
+        return self._making.setdefault(key, asyncio.Lock())
 
     def get(self, key: str) -> Build | None:
         if (entry := self.read(key)) is None:

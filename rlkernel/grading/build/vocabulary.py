@@ -1,11 +1,17 @@
-"""Finds which names some preprocessed headers declare."""
+"""Finds which names some preprocessed headers declare.
 
+That takes seconds, so each build runs it as a script, from one file to another. It imports only the standard library.
+"""
+
+import json
 import re
 import string
+import sys
 from collections import defaultdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
-
-from rlkernel.types import Record
+from pathlib import Path
+from typing import Any
 
 _HEAD_CHARS = 300  # before a brace
 _DEEPEST_PARENTHESES = 6
@@ -21,7 +27,8 @@ _TENSOR_FUNCTION = re.compile(r"\b(\w+)\(\s*const (?:at::)?Tensor ?&")
 _TO_SPACES = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
 
 
-class Vocabulary(Record):
+@dataclass(frozen=True)
+class Vocabulary:
     """Each set of declared names also holds a few that the scope only mentions."""
 
     words: frozenset[str]  # all that appear
@@ -31,6 +38,12 @@ class Vocabulary(Record):
     in_std: frozenset[str]
     in_pytorch: frozenset[str]  # at, c10 and torch, which use each other
     tensor_functions: frozenset[str]  # of those, the ones that a call finds through a tensor argument
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Vocabulary":
+        stored = json.loads(text)
+        fields: dict[str, Any] = {name: one if name == "macros" else frozenset(one) for name, one in stored.items()}
+        return cls(**fields)
 
     @cached_property
     def unqualified(self) -> frozenset[str]:
@@ -92,3 +105,9 @@ def _declared(scope: str) -> frozenset[str]:
     imported = re.findall(r"\busing\s[\w:\s]{0,200}::(\w+)\s*;", declarations)
     parameters = re.findall(r"\btemplate\s*<\s*(?:typename|class)\s+(\w+)", scope)
     return words_in(re.sub(r"::\w+|\bpublic\b", " ", declarations)).difference(parameters).union(imported)
+
+
+if __name__ == "__main__":
+    if not (found := read_vocabulary(Path(sys.argv[1]).read_text(errors="replace"))):
+        sys.exit(1)
+    Path(sys.argv[2]).write_text(json.dumps(asdict(found), default=list))

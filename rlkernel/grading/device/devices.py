@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter, process_time, sleep
+from unittest.mock import patch
 
 import torch
 
@@ -82,7 +83,7 @@ class Cpu:
     def falls_idle(self, seconds: float) -> bool:
         return True
 
-    def is_short_of_memory(self) -> bool:
+    def is_short_of_memory(self, least_free_share: float) -> bool:
         return False
 
 
@@ -92,7 +93,9 @@ class Gpu:
     process_bytes = 1 << 30
 
     def __init__(self) -> None:
-        properties = torch.cuda.get_device_properties(0)
+        # PyTorch would start NVML several times to count the cards, and each start holds up the whole driver.
+        with patch.object(torch.cuda, "_device_count_nvml", lambda: -1):
+            properties = torch.cuda.get_device_properties(0)
         self.name: str = properties.name
         self.architecture = f"sm_{properties.major}{properties.minor}"
         self.cache_bytes: int = properties.L2_cache_size
@@ -150,10 +153,10 @@ class Gpu:
                 idle_since = now
         return True
 
-    def is_short_of_memory(self) -> bool:
-        """Whether an allocation has failed here since the last look, or little is free now."""
+    def is_short_of_memory(self, least_free_share: float) -> bool:
+        """Whether an allocation has failed here since the last look, or less than that share is free now."""
         failures, self._failures = self._failures, torch.cuda.memory_stats()["num_ooms"]
-        return self._failures > failures or torch.cuda.mem_get_info()[0] < self.memory_bytes() // 10
+        return self._failures > failures or torch.cuda.mem_get_info()[0] < self.memory_bytes() * least_free_share
 
 
 Device = Cpu | Gpu

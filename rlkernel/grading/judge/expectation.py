@@ -53,6 +53,14 @@ class Target:
             output, nearest = output * factor, nearest * factor
         return numerics.measure(output, nearest, self.scale)
 
+    def accepts(self, output: Tensor) -> bool:
+        if output.shape != self.truth.shape:
+            return False
+        is_plain = not (self.pick or self.between) and self.masked_below is None
+        if is_plain and numerics.is_plainly_within(output, self.truth, self.scale, self.bound):
+            return True
+        return self.error(output).usage(self.bound) <= 1
+
     def check(self, output: Tensor) -> CheckResult:
         if output.shape != self.truth.shape or output.is_floating_point() != self.truth.is_floating_point():
             return failed(
@@ -105,10 +113,7 @@ class Expectation:
     def accepts(self, result: Any, written: list[Any], place: torch.device) -> bool:
         """Like `compare`, without the cost of explaining."""
         pairs = self._pairs(result, written, place)
-        return not self._structure_fault(result) and all(
-            output.shape == target.truth.shape and target.error(output).usage(target.bound) <= 1
-            for target, output in pairs
-        )
+        return not self._structure_fault(result) and all(target.accepts(output) for target, output in pairs)
 
     def _structure_fault(self, result: Any) -> str | None:
         if not self.has_gradients:

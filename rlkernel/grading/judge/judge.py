@@ -41,6 +41,7 @@ from rlkernel.grading.sandbox.calls import SharedMemory
 from rlkernel.types import Rules
 
 _ALONE_CALLS, _ALONE_S = 24, 0.05  # beyond three batches, a baseline is timed until either is reached
+_LOW_MEMORY_SHARE = 0.1
 
 
 class Judge:
@@ -67,7 +68,11 @@ class Judge:
         return self._device.falls_idle(seconds)
 
     def is_short_of_memory(self) -> bool:
-        return self._device.is_short_of_memory()
+        return self._device.is_short_of_memory(_LOW_MEMORY_SHARE)
+
+    def ran_out_of_memory(self) -> bool:
+        """Since the last look. It may then have made do with a truth in FP32."""
+        return self._device.is_short_of_memory(0)
 
     def vet(self, problem: str, rules: Rules, keep_bytes: int, avoid: list[str]) -> Plan:
         """Raises `BadProblem`. Each of the plan's workloads must then be calibrated."""
@@ -158,6 +163,10 @@ class Judge:
 
     def restart_baseline(self) -> None:
         self._baseline.restart()
+
+    def draw_ahead(self, workload: Workload, batches: int) -> None:
+        """For that many timed batches, and one of hard values. Drawing needs no quiet device."""
+        self._baseline.draw_ahead(workload, batches, self._device.batch_bytes // len(self._plan.workloads))
 
     def stage(self, workload: Workload, kinds: list[str]) -> StagedBatch:
         """One timed call for each of `kinds`."""

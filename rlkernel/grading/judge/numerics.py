@@ -25,6 +25,7 @@ _MAX_RMS_BOUND = 0.3  # zeros are off by 1
 NOISE = _MAX_RMS_BOUND / _REFERENCE_MULTIPLE  # a reference that is further from the truth tells nothing
 _MASKED = 1e3
 _CHUNK_ELEMENTS = 1 << 25
+_SURELY = 0.98  # of a bound, for a difference that was rounded to 16 bits
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ def magnitude(tensor: Tensor) -> float:
     """The root mean square, without the underflow that would hide a tiny output. Infinities count as zeros."""
     if not tensor.is_floating_point() or not tensor.numel():
         return 1.0
+    squares = sum(_norm(chunk, 2).double().square() for (chunk,) in _chunks(tensor))
+    if _is_moderate(plain := math.sqrt(float(squares) / tensor.numel())):
+        return plain
     top = peak(tensor)
     if top == math.inf:
         return magnitude(tensor.masked_fill(tensor.isinf(), 0))
@@ -110,6 +114,27 @@ def scale_of(truth: Tensor) -> tuple[float, float | None]:
 
 def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _norm(tensor: Tensor, order: float) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor, order, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norm
+
+
+def _is_moderate(size: float) -> bool:
+    """Whether values of this size, and their errors, can be squared in FP32."""
+    return 1e-10 < size < 1e10
+
+
+def is_plainly_within(output: Tensor, truth: Tensor, scale: float, limit: Error) -> bool:
+    """Says yes only where `measure` would, with a third of its memory traffic."""
+    if not (truth.is_floating_point() and truth.numel() and _is_moderate(scale)):
+        return False
+    differences = (got - expected for got, expected in _chunks(output, truth))
+    norms = torch.stack([torch.stack([_norm(one, 2), _norm(one, math.inf)]) for one in differences])
+    lengths, peaks = norms.T.tolist()
+    room = _SURELY * scale
+    return math.hypot(*lengths) / math.sqrt(truth.numel()) <= limit.rms * room and max(peaks) <= limit.worst * room
 
 
 def _elementwise(output: Tensor, truth: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -166,7 +191,11 @@ def official_check(outputs: list[Tensor], reference: list[Tensor], precision: Pr
 
     def passes(tolerance: float) -> bool:
         pairs = (pair for whole in zip(reference, outputs, strict=True) for pair in _chunks(*whole))
-        return all(torch.allclose(expected, got, atol=tolerance, rtol=tolerance) for expected, got in pairs)
+        return all(
+            (got.is_floating_point() and peak(got - expected) <= _SURELY * tolerance)  # which is far cheaper
+            or torch.allclose(expected, got, atol=tolerance, rtol=tolerance)
+            for expected, got in pairs
+        )
 
     if [(t.shape, t.dtype) for t in outputs] != [(t.shape, t.dtype) for t in reference]:
         return OfficialResult(strict=False, loose=False)

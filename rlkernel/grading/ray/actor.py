@@ -114,8 +114,8 @@ class RemoteNode:
     async def build(self, spec: BuildSpec, architecture: str | None) -> Build:
         return await self.call("use", 0, "build", spec, architecture)
 
-    async def runtime(self, architecture: str | None) -> bytes:
-        return await self.call("use", 0, "runtime", architecture)
+    async def runtime(self, gpu: bool) -> bytes:
+        return await self.call("use", 0, "runtime", gpu)
 
     async def close(self) -> None:
         self._lifeline.cancel()

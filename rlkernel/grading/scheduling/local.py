@@ -24,6 +24,8 @@ from rlkernel.types import Diagnosis, Rules, Vetting
 
 # Memory that is freed stays with the process. Page faults would otherwise be most of a short kernel's time.
 _STEADY_HEAP = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 30}"}
+# The driver opens one process's queues at a time. Those for kernels stay as many, so that streams still overlap.
+_FEW_QUEUES = {"CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 # Inductor's pool of compilers needs semaphores, which the sandbox refuses. A judge compiles too little to gain by
 # precompiled headers.
 INDUCTOR_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
@@ -72,8 +74,8 @@ class LocalBuildWorker:
     async def build(self, spec: BuildSpec, architecture: str | None) -> Build:
         return await self._builder.build(spec, architecture)
 
-    async def runtime(self, architecture: str | None) -> bytes:
-        return (await self._builder.runtime(architecture)).read_bytes() if self._config.fast_build else b""
+    async def runtime(self, gpu: bool) -> bytes:
+        return (await self._builder.runtime(gpu)).read_bytes() if self._config.fast_build else b""
 
     async def close(self) -> None:
         if probes := self._probes:
@@ -99,7 +101,7 @@ class LocalDeviceWorker:
             _threads(self._allocation.threads)
             | INDUCTOR_SETTINGS
             | {"CUDA_VISIBLE_DEVICES": card or ""}
-            | ({} if card else _STEADY_HEAP)
+            | (_FEW_QUEUES if card else _STEADY_HEAP)
         )
         self._server = ForkServer(
             "rlkernel.grading.worker.service:DeviceService", (self._config, self._allocation), env
@@ -151,8 +153,14 @@ class LocalGrader(Dispatcher):
         device_workers = [LocalDeviceWorker(self._config, allocation, self._pause_builds) for allocation in parts]
         scheduler.add_build_worker(build_worker)
 
+        # No CUDA kernel can run without it, so it is built while the workers start. A failure shows when it is needed.
+        early = [asyncio.create_task(scheduler.runtime(gpu))] if gpu else []
+
         async def close() -> None:
             await scheduler.close()
+            for task in early:
+                task.cancel()
+            await asyncio.gather(*early, return_exceptions=True)
             await asyncio.gather(build_worker.close(), *(device_worker.close() for device_worker in device_workers))
 
         try:

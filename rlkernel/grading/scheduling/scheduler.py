@@ -74,9 +74,9 @@ class Scheduler:
         """Work is shared in proportion to `builders`."""
         self._build_workers.setdefault(build_worker, _Load(builders)).builders = builders
 
-    async def runtime(self, architecture: str | None) -> bytes:
+    async def runtime(self, gpu: bool) -> bytes:
         """The library that fast builds need. It is built once."""
-        return await self._runtimes.get("", lambda: self._at_build_worker(lambda one: one.runtime(architecture)))
+        return await self._runtimes.get("", lambda: self._at_build_worker(lambda one: one.runtime(gpu)))
 
     def remove_build_worker(self, build_worker: BuildWorker) -> None:
         self._build_workers.pop(build_worker, None)
@@ -219,7 +219,7 @@ class Scheduler:
         if not specs:
             return job
         # The runtime is built once, beside the first builds and not after them.
-        runtime, *built = await gather([self.runtime(architecture), *map(build, specs)])
+        runtime, *built = await gather([self.runtime(bool(architecture)), *map(build, specs)])
         builds = job.builds | {spec.digest: one for spec, one in zip(specs, built, strict=True)}
         return replace(job, builds=builds, runtime=runtime, specs=(*job.specs, *specs) if job.tool else ())
 

@@ -52,6 +52,7 @@ class GradingRun:
             with self._stage("prepare"):
                 self._prepare()
             words = self._check_and_time(rates)
+            self.saw_shortage = self._judge.call(Judge.ran_out_of_memory)
         except Rejected as rejected:
             found.status, words = rejected.status, rejected.feedback
             self.saw_shortage = self._judge.call(Judge.is_short_of_memory)
@@ -91,6 +92,8 @@ class GradingRun:
                 return ""
             traces = checks.check()
             self._refuse_library_work([trace for _, trace in traces])
+            for timed in self._vetted.workloads:
+                self._benchmark(timed).draw_ahead()
         with self._pool.quiet(self._judge):
             with self._stage("time", "being timed"):
                 self._restart()

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from rlkernel.errors import MachineError
+from rlkernel.grading.device.devices import MAX_CALLS
 from rlkernel.grading.judge.judge import Judge
 from rlkernel.grading.messages import EVERYTHING, Plan, Workload
 from rlkernel.grading.sandbox.calls import ErrorKind
@@ -158,7 +159,7 @@ class JudgeCache:
                 return self._with_baselines(judge, plan, rule, str(failure))
             with self._pool.quiet(judge):
                 if self._pool.turns.had_company():  # calls then seem long, which would shorten the batches
-                    ready = [judge.call(Judge.calibrate, one) for one in ready]
+                    ready = [one if one.slots == MAX_CALLS else judge.call(Judge.calibrate, one) for one in ready]
                 options = [TimedWorkload(one, judge.call(Judge.time_alone, one)) for one in ready]
             timed.append(min(options, key=lambda option: option.alone_ms))
         return VettedProblem(judge, plan, timed, fault)

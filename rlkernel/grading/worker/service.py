@@ -97,7 +97,10 @@ class DeviceService:
 
     def _select(self, problem: str, rules: Rules) -> VettedProblem:
         vetted = self._judges.select(problem, rules)
-        if vetted.plan.slot_bytes * _COPIES_AT_MOST * self._pool.allocation.sharers > self._hardware.memory_bytes:
+        sharers = self._pool.allocation.sharers
+        fitting = self._hardware.memory_bytes / (vetted.plan.slot_bytes * _COPIES_AT_MOST)  # such jobs at once
+        # Being alone costs the neighbours their judges. So if two fit, they share until one has to be redone alone.
+        if fitting < (sharers if self._pool.turns.alone else min(sharers, 2)):
             self._large.add(problem_key(problem, rules))
             self._require_room()
         return vetted

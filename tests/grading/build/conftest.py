@@ -38,7 +38,7 @@ def compiled(builder, tmp_path_factory):
         assert build.library, build.errors
         assert build.fast == (fast and not STOCK)
         if build.fast:
-            load_runtime(await builder.runtime(architecture))
+            load_runtime(await builder.runtime(bool(architecture)))
         path = tmp_path_factory.mktemp("extension") / "library.so"
         path.write_bytes(build.library)
         return load_extension(spec, path, build.fast)

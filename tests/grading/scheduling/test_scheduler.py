@@ -24,7 +24,7 @@ class ScriptedBuildWorker:
     async def build(self, spec, architecture):
         return Build(b"library")
 
-    async def runtime(self, architecture):
+    async def runtime(self, gpu):
         return b"runtime"
 
 

@@ -49,7 +49,7 @@ async def test_the_search_names_each_kind_of_fault_and_the_report_lists_what_a_g
     await searcher.start()
     try:
         spec = await searcher.call("spec", family.candidate(0))
-        extension = Extension(spec, await builder.build(spec, None), (await builder.runtime(None)).read_bytes())
+        extension = Extension(spec, await builder.build(spec, None), (await builder.runtime(gpu=False)).read_bytes())
         await searcher.call("search", family, extension, range(len(family.keys)), on_event=ledgers.evidence.append)
     finally:
         await searcher.close()
