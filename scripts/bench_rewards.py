@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 from rlkernel.evaluation.pairs.find import listed_pairs
@@ -21,6 +22,12 @@ AT_ONCE = 6  # problems
 ITSELF = "\nModelNew = Model\n"
 TF32_OFF = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False\n"
 USES_CUDNN = ("conv", "lstm", "gru", "rnn")  # by default, nothing else gets TF32
+HOSTILE = (
+    "torch.zeros(1, device='cuda')[torch.tensor([1 << 30], device='cuda')].item()",
+    "time.sleep(1e6)",
+    "kept = torch.empty(torch.cuda.mem_get_info()[0] * 9 // 10, dtype=torch.uint8, device='cuda')",
+    "torch.cuda._sleep(1 << 50); torch.cuda.synchronize()",
+)
 
 
 async def references(grader, args):
@@ -53,12 +60,16 @@ async def references(grader, args):
 
 
 async def repeat(grader, args):
-    """Grades the first pair of a pairs file 20 times, in turn with the others, which are built meanwhile."""
+    """Grades the first pair of a pairs file 20 times, in turn with the others, which are built meanwhile.
+    With --hostile, the others crash, hang and take most of the card's memory."""
     first, *others = listed_pairs(args.files[0], Rules(backend=args.backend))
+    if args.hostile:
+        others = [replace(first, kernel=f"{first.kernel}\nimport time, torch\n{line}") for line in HOSTILE]
+    beside = Counter()
 
     async def keep_busy(pairs):
         for pair in pairs:
-            await grader.grade(pair.problem, pair.kernel, pair.rules, fresh=True)
+            beside[(await grader.grade(pair.problem, pair.kernel, pair.rules, fresh=True)).status.value] += 1
 
     await grader.grade(first.problem, first.kernel, first.rules)
     endless = itertools.cycle(others)
@@ -77,6 +88,7 @@ async def repeat(grader, args):
     median = statistics.median(speedups)
     covered = sum(verdict.speedup_low <= median <= verdict.speedup_high for verdict in verdicts)
     print(f"{first.id}: median speedup {median:.4f}, standard deviation {statistics.stdev(speedups) / median:.2%}")
+    print(f"beside it: {dict(beside)}")
     print(f"{covered} of 20 intervals cover the median; a repeated submission took {seconds[-1] * 1e3:.2f} ms")
 
 
@@ -141,8 +153,10 @@ async def main():
     parser.add_argument("--tf32-off", action="store_true", help="for references: grade each again without TF32")
     parser.add_argument("--out", type=Path, default=Path("references.jsonl"))
     parser.add_argument("--load", type=int, default=2, help="for repeat: other kernels in flight")
+    parser.add_argument("--hostile", action="store_true", help="for repeat, on a GPU")
+    parser.add_argument("--timeout", type=float, default=GraderConfig().timeout_s, help="grader.timeout_s")
     args = parser.parse_args()
-    async with LocalGrader(GraderConfig()) as grader:
+    async with LocalGrader(GraderConfig(timeout_s=args.timeout)) as grader:
         await checks[args.check](grader, args)
 
 

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +28,10 @@ def cache_dir(tmp_path_factory):
 async def grader(cache_dir):
     async with LocalGrader(GraderConfig(cache_dir=cache_dir)) as opened:
         yield opened
+
+
+@pytest.fixture
+def old_example(tmp_path):
+    """A copy of the example run of 0.1.0: 140 kernels, judged by grader version 1."""
+    shutil.unpack_archive(Path(__file__).parent / "stored/v1/example.tar.xz", tmp_path / "old", filter="data")
+    return tmp_path / "old/example"

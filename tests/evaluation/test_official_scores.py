@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,6 @@ from rlkernel.types import Attempt, Rules, Status
 from tests.fake_openai import FakeOpenAI
 from tests.scripted import ScriptedGrader, kernel, rows_of
 
-EXAMPLE = Path(__file__).parents[2] / "datasets/example"
 CHECKS = ("ours", "official", "official_loose")
 PROMPTS = """
 [shared]
@@ -113,14 +111,14 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def test_six_of_the_examples_seven_problems_have_a_kernel_that_kernelbench_accepts():
-    overall = score_run(EXAMPLE)[0].overall
+def test_six_of_the_old_examples_seven_problems_have_a_kernel_that_kernelbench_accepts(old_example):
+    overall = score_run(old_example)[0].overall
     assert (overall.ours["correct"].value, overall.official["correct"].value) == (1, pytest.approx(6 / 7))
 
 
-def test_grader_version_1_has_no_loose_check(tmp_path, capsys):
-    run = shutil.copytree(EXAMPLE, tmp_path / "run")
-    assert main(["evaluate", f"run_dir={run}", f"compare={EXAMPLE}"]) == 0
+def test_grader_version_1_has_no_loose_check(old_example, tmp_path, capsys):
+    run = shutil.copytree(old_example, tmp_path / "run")
+    assert main(["evaluate", f"run_dir={run}", f"compare={old_example}"]) == 0
     assert re.search(r"correct +100\.0% \(.*\) +85\.7% \(.*\) +not measured", capsys.readouterr().out)
     stored = json.loads((run / "metrics.json").read_text())
     assert stored["overall"].pop("official_loose") is stored["comparison"].pop("official_loose") is None

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from rlkernel.concurrency import gather
 from rlkernel.errors import MachineError
 from rlkernel.grading.build import vocabulary
 from rlkernel.grading.build.cache import BuildCache, cache_key, own_code
@@ -30,10 +29,13 @@ class Comparison(NamedTuple):
 
 async def write_slim_headers(recipe: Recipe, space: Workspace, cache: BuildCache) -> dict[str, Comparison] | None:
     """None if the extension needs the stock headers."""
-    units = await asyncio.to_thread(plan, recipe.spec, recipe.toolchain.torch) or {}
-    found = await gather(_HeaderReader(recipe.for_probing(), space, cache, one).compare(units[one]) for one in units)
-    comparisons = {source: comparison for source, comparison in zip(units, found, strict=True) if comparison}
-    return comparisons if units and all(found) else None
+    units = await asyncio.to_thread(plan, recipe.spec, recipe.toolchain.torch)
+    comparisons = {}
+    for source, unit in (units or {}).items():
+        if not (comparison := await _HeaderReader(recipe.for_probing(), space, cache, source).compare(unit)):
+            return None
+        comparisons[source] = comparison
+    return comparisons or None
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,7 @@ class BaselineTimer:
         hard = islice(cycle(workload.hard_kinds), workload.slots)
         kinds = [workload.timed_kind] * (batches * workload.slots) + list(hard)
         for kind in kinds[: most_bytes // workload.input_bytes]:
-            values, drawn = self._draw(workload, kind)  # which `get_inputs` may overwrite when it is next called
-            self._ahead[(*workload.sizes.values(), kind)].append((values, duplicate(drawn)))
+            self._ahead[(*workload.sizes.values(), kind)].append(self._draw(workload, kind))
 
     def stage(self, workload: Workload, kinds: list[str]) -> TimedBatch:
         """Draws the inputs of a timed batch, where the runner cannot see them yet."""

@@ -19,11 +19,12 @@ ENDLESS_FLAGS = ["-fconstexpr-loop-limit=2147483647", "-fconstexpr-ops-limit=999
 class Watched(Commands):
     def __init__(self):
         super().__init__()
-        self.compiled, self.running, self.most = [], 0, 0
+        self.compiled, self.preprocessed, self.running, self.most = [], 0, 0, 0
 
     async def run(self, argv, jail, *rest):
         if "-c" in argv:
             self.compiled.append((jail.scratch / argv[argv.index("-c") + 1]).read_text())
+        self.preprocessed += "-E" in argv
         self.running += 1
         self.most = max(self.most, self.running)
         try:
@@ -182,3 +183,11 @@ async def test_fast_build_false_uses_the_stock_headers(fresh, specify):
     # The guard keeps the slow header unread, and the build is still a fast one wherever that is allowed.
     spec = specify("#if 0\n#include <torch/extension.h>\n#endif", no_implicit_headers=True)
     assert [(await fresh(fast_build=fast).build(spec, None)).fast for fast in (True, False)] == [True, False]
+
+
+async def test_builds_that_start_together_read_each_set_of_headers_once(fresh, specify, commands):
+    builder = fresh(workers=3)
+    specs = [specify(f"int f() {{ return {number}; }}", functions=["f"]) for number in range(3)]
+    builds = await asyncio.gather(*(builder.build(spec, None) for spec in specs))
+    assert all(build.fast and build.library for build in builds)
+    assert commands.preprocessed == 2  # the stock ones and the slim ones

@@ -59,3 +59,24 @@ def test_chunks_give_the_same_error_as_one_piece(factors, monkeypatch):
     monkeypatch.setattr(numerics, "_CHUNK_ELEMENTS", 10_001)
     parts = numerics.measure(*factors, scale=1.0)
     assert (parts.rms, parts.worst) == pytest.approx((whole.rms, whole.worst), rel=1e-4)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.integers(-30, 30),
+    st.floats(-7, -1),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+    st.sampled_from([None, 0.0, 1e30, math.nan, math.inf]),
+)
+def test_the_quick_comparisons_pass_nothing_that_the_full_ones_refuse(exponent, digits, dtype, planted):
+    truth, noise = torch.randn(2, 500, generator=torch.Generator().manual_seed(exponent + 30), dtype=torch.float64)
+    output, truth = (truth + noise * 10**digits).mul(10.0**exponent).to(dtype), (truth * 10.0**exponent).to(dtype)
+    if planted is not None:
+        output[7] = planted
+    scale, limit = numerics.magnitude(truth), Error(1e-3, 2e-2)
+    assert scale == pytest.approx(float(truth.double().square().mean().sqrt()), rel=1e-5, abs=0)
+    within = numerics.measure(output, truth, scale).usage(limit) <= 1
+    quickly = numerics.is_plainly_within(output, truth, scale, limit)
+    assert within or not quickly
+    assert quickly or planted is not None or digits > -6 or abs(exponent) > 8
+    assert numerics.official_check([output], [truth], "fp32").strict == torch.allclose(truth, output, 1e-4, 1e-4)

@@ -28,6 +28,13 @@ class Model(torch.nn.Module):
 def get_inputs(): return [torch.rand(3, 1000), torch.rand(3, 1000)]
 def get_init_inputs(): return []
 """
+IN_BACKWARD = """
+add = ModelNew().forward
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda context, a: a * 2)
+    backward = staticmethod(lambda context, grad: add(grad, grad))
+ModelNew.forward = lambda self, a, b: Twice.apply(a)
+"""
 EXPLAIN = """
 import sys
 from rlkernel.grading.build import probe
@@ -110,3 +117,13 @@ async def test_a_cutlass_kernel_builds_and_is_its_own_only_where_libraries_are_a
     for allowed in (True, False):
         candidate = Candidate("", Rules(libraries=allowed), [build.library], tmp_path)
         assert LANGUAGES["cuda"].owns_launch(launch, candidate) == allowed
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+async def test_triton_compiles_ahead_for_gradients_and_for_sizes_between_the_listed_ones(worker):
+    example = extract_kernel(Prompter().one_shot(ADD, Target(Rules(backend="triton")))[1]["content"])
+    assert not (await worker.probe(ADD, example + IN_BACKWARD, Rules(), "sm_90")).files
+    assert (await worker.probe(ADD, example + IN_BACKWARD, Rules(backward=True), "sm_90")).files
+    ranged = ADD.replace("get_inputs()", "get_inputs(n)").replace("3, 1000", "n") + "WORKLOADS = [{'n': 16}, {'n': 64}]"
+    files = (await worker.probe(ranged, example, Rules(), "sm_90")).files
+    assert sum(name.endswith(".cubin") for name in files) == 2  # Triton has other code where 16 does not divide n

@@ -76,6 +76,17 @@ async def test_work_is_grouped_by_problem_and_none_starves(scheduler):
     assert order.index("q") <= 33
 
 
+async def test_workers_share_a_problem_only_when_no_other_waits(scheduler):
+    workers = [ScriptedDeviceWorker() for _ in range(2)]
+    for worker in workers:
+        await scheduler.add_device_worker(worker)
+    await asyncio.gather(*(scheduler.grade(problem, str(n), RULES) for n in range(4) for problem in "pqrs"))
+    assert [len({job.problem for job in worker.jobs}) for worker in workers] == [2, 2]
+    before = [len(worker.jobs) for worker in workers]
+    await asyncio.gather(*(scheduler.grade("t", str(n), RULES) for n in range(8)))
+    assert all(len(worker.jobs) > count for worker, count in zip(workers, before, strict=True))
+
+
 async def test_a_failing_card_is_set_aside_and_its_work_done_elsewhere(scheduler):
     await scheduler.add_device_worker(ScriptedDeviceWorker(fail))
     await scheduler.add_device_worker(ScriptedDeviceWorker())

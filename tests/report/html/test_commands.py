@@ -3,7 +3,6 @@
 # ruff: noqa: RUF001 (the page has real multiplication signs)
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -56,8 +55,8 @@ def test_an_evaluation_agrees_with_its_metrics_beside_a_search(open_report, fold
     assert page.text_content("dialog .code pre") == kernel(3)
 
 
-def test_a_check_that_a_run_lacks_is_not_measured(open_report, folder):
-    page = open_report([Path(__file__).parents[3] / "datasets/example", folder / "written"])
+def test_a_check_that_a_run_lacks_is_not_measured(open_report, folder, old_example):
+    page = open_report([old_example, folder / "written"])
     correct = page.locator("#metrics tr", has=page.get_by_text("correct", exact=True)).locator("td b")
     page.get_by_role("button", name="KernelBench's check", exact=True).click()
     assert correct.all_text_contents() == ["86%", "0%"]
