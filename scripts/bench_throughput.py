@@ -47,7 +47,8 @@ def grade(name, listing, *keys, clone=Path(__file__).parents[1]):
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.jsonl")
         keys = [f"pairs={listing.resolve()}", f"out={out}", f"grader.cache_dir={folder}/cache", "output=json", *keys]
-        env, start = os.environ | {"PYTHONPATH": str(clone.resolve())}, time.monotonic()
+        path = os.pathsep.join(filter(None, [str(clone.resolve()), os.environ.get("PYTHONPATH")]))
+        env, start = os.environ | {"PYTHONPATH": path}, time.monotonic()
         command = [sys.executable, "-m", "rlkernel", "grade", *keys]
         summary = json.loads(subprocess.run(command, cwd=clone, env=env, stdout=subprocess.PIPE, check=True).stdout)
         seconds = time.monotonic() - start
