@@ -64,7 +64,6 @@ class Runner:
         with Tracer(self._device, self._guards, nn.Identity(), warm, None) as tracer:
             torch.empty_like(warm).copy_(warm)
         tracer.report(warm)
-        warm.view(torch.uint8).bitwise_or(0)
         self._guards.overrun()
 
     def attach(self, plan: Plan, memory: SharedMemory) -> None:

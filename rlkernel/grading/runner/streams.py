@@ -7,7 +7,7 @@ import torch
 
 from rlkernel.grading.device.calls import settle
 from rlkernel.grading.device.failures import LazyResult
-from rlkernel.grading.device.values import duplicate, flat, map_tensors, same_bits, tensors
+from rlkernel.grading.device.values import duplicate, flat, same_bits, tensors
 
 _CYCLES_PER_MS = 2_000_000  # at 2 GHz; a slower card only waits longer
 _BUSY_DELAYS = 4
@@ -40,8 +40,7 @@ class InOrder:
             _keep_busy(self._delay_ms)
             _copy(given, arguments)
             returned = settle(self._function(*given))
-            result = map_tensors(lambda one: one.new_empty_strided(one.shape, one.stride()), returned)
-            _copy(result, returned)
+            result = duplicate(returned)
             _copy(arguments, given)
             return returned, result
 
@@ -105,6 +104,5 @@ def _keep_busy(ms: float) -> None:
 
 
 def _copy(targets: Any, sources: Any) -> None:
-    """By a kernel. All streams share one queue for plain copies, which would put a model's own copies in order."""
     for target, source in zip(tensors(targets), tensors(sources), strict=True):
-        torch.bitwise_or(flat(source.detach()).view(torch.uint8), 0, out=flat(target.detach()).view(torch.uint8))
+        flat(target).copy_(flat(source))
