@@ -79,6 +79,7 @@ async def repeat(grader, args):
         start = time.monotonic()
         verdicts.append(await grader.grade(first.problem, first.kernel, first.rules, fresh=fresh))
         seconds.append(time.monotonic() - start)
+        print(f"{verdicts[-1].status} {verdicts[-1].speedup}, beside {dict(beside)}", flush=True)
     for task in load:
         task.cancel()
     verdicts.pop()
@@ -88,7 +89,6 @@ async def repeat(grader, args):
     median = statistics.median(speedups)
     covered = sum(verdict.speedup_low <= median <= verdict.speedup_high for verdict in verdicts)
     print(f"{first.id}: median speedup {median:.4f}, standard deviation {statistics.stdev(speedups) / median:.2%}")
-    print(f"beside it: {dict(beside)}")
     print(f"{covered} of 20 intervals cover the median; a repeated submission took {seconds[-1] * 1e3:.2f} ms")
 
 
@@ -155,8 +155,9 @@ async def main():
     parser.add_argument("--load", type=int, default=2, help="for repeat: other kernels in flight")
     parser.add_argument("--hostile", action="store_true", help="for repeat, on a GPU")
     parser.add_argument("--timeout", type=float, default=GraderConfig().timeout_s, help="grader.timeout_s")
+    parser.add_argument("--workers", type=int, help="grader.workers")
     args = parser.parse_args()
-    async with LocalGrader(GraderConfig(timeout_s=args.timeout)) as grader:
+    async with LocalGrader(GraderConfig(timeout_s=args.timeout, workers=args.workers)) as grader:
         await checks[args.check](grader, args)
 
 
