@@ -28,7 +28,8 @@ def construct(model_class, problem):
     torch.manual_seed(42)
     arguments = on_gpu(problem["get_init_inputs"]())
     torch.manual_seed(42)
-    return model_class(*arguments).cuda().train(problem.get("MODE") != "eval")
+    model = model_class(*arguments).cuda()
+    return model.eval() if problem.get("MODE") == "eval" else model
 
 
 def draw(problem, sizes, args, heavy):

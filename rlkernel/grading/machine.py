@@ -14,9 +14,11 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _DEVICES, _DRIVER = Path("/dev"), Path("/proc/driver/nvidia")
 _ASK_UUID = """
 import ctypes, uuid
-cuda, device, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
-assert not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0) or cuda.cuDeviceGetUuid_v2(name, device))
-print(f"GPU-{uuid.UUID(bytes=name.raw)}")
+cuda, device, whole, own = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), *map(ctypes.create_string_buffer, (16, 16))
+assert not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0))
+assert not (cuda.cuDeviceGetUuid(whole, device) or cuda.cuDeviceGetUuid_v2(own, device))
+assert whole.raw == own.raw  # they differ on a MIG slice
+print(f"GPU-{uuid.UUID(bytes=own.raw)}")
 """
 
 
@@ -50,7 +52,7 @@ def first_card() -> str:
     """
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     asked = subprocess.run([sys.executable, "-ISc", _ASK_UUID], capture_output=True, text=True, check=False)
-    return named if asked.returncode or named.startswith("MIG") else asked.stdout.strip()
+    return named if asked.returncode else asked.stdout.strip()
 
 
 def device_files(card: str) -> list[str]:

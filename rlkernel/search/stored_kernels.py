@@ -12,6 +12,7 @@ from rlkernel.types import Problem, Status
 async def grade_stored(journal: JournalWriter, grades: Grades, problem_hashes: Sequence[str]) -> None:
     """Those that have no verdict, or one that gives no reward. Only the kernels in progress are held in memory."""
     refusals: AsyncCache[str] = AsyncCache(2 * GRADES_AT_ONCE)
+    has_card = journal.info().card is not None  # which vetting must first find to be this grader's
 
     def jobs() -> Iterator[tuple[int, Problem, str, bool]]:
         for place, problem_hash in enumerate(problem_hashes):
@@ -25,7 +26,7 @@ async def grade_stored(journal: JournalWriter, grades: Grades, problem_hashes: S
 
     async def work() -> None:
         for place, problem, attempt_id, is_new in waiting:
-            if is_new and not journal.problem(problem.hash).vetting:
+            if is_new and not (journal.problem(problem.hash).vetting or has_card):
                 await grades.grade_and_vet(problem, attempt_id, (0, place))
             elif not (fault := await refusals.get(problem.hash, partial(refusal, place, problem))):
                 await (grades.grade if is_new else grades.grade_again)(problem, attempt_id, (0, place))

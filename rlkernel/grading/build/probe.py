@@ -87,7 +87,9 @@ def _call_without_data(model_class: Any, problem: Any, rules: Rules, deadline: f
     dtype, (listed, ranges) = programs.HALF_DTYPES.get(rules.precision), read_workloads(problem)
     with _META, torch.set_grad_enabled(rules.backward):
         arguments, keywords = programs.init_arguments(problem.get_init_inputs(), problem.Model)
-        model = model_class(*arguments, **keywords).to(dtype=dtype).train(getattr(problem, "MODE", None) != "eval")
+        model = model_class(*arguments, **keywords).to(dtype=dtype)
+        if getattr(problem, "MODE", None) == "eval":
+            model.eval()
         for sizes in listed + edge_sizes(listed, ranges):
             if time.monotonic() > deadline:
                 return

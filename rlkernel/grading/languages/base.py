@@ -38,7 +38,7 @@ class Language:
         return f"pip install 'rlkernel[{self.name}]'" if self.is_extra else f"pip install {self.package}"
 
     def is_imported_by(self, kernel: str) -> bool:
-        statement = rf"(?:^|;)[ \t]*(?:from|import(?:[ \t][\w. ]+,)*)[ \t]*\b{self.package}\b"
+        statement = rf"^(?:[^#\n]*[;:])?[ \t]*(?:from[ \t]+|import[ \t](?:[\w. ]+,)*[ \t]*){self.package}\b"
         return self.package is not None and bool(re.search(statement, kernel, re.MULTILINE))
 
     def compiles_in(self, kernel: str) -> bool:

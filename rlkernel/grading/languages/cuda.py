@@ -28,4 +28,6 @@ class Cuda(Language):
             return False
         declared = rf"__global__[^;{{}}]{{0,200}}\b{re.escape(launch.function)}\s*\("
         looked_up = rf"""["']{re.escape(launch.name.partition("<")[0])}["'<]"""  # as one that a macro declares must be
-        return bool(re.search(declared, source) or (by_nvrtc and re.search(looked_up, source)))
+        scopes = launch.name.partition("<")[0].split("::")[:-1]  # a library's kernel may have a name as plain as ours
+        is_declared = re.search(declared, source) and all(re.search(rf"\b{re.escape(one)}\b", source) for one in scopes)
+        return bool(is_declared or (by_nvrtc and re.search(looked_up, source)))

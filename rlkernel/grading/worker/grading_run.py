@@ -10,6 +10,7 @@ from statistics import geometric_mean
 from rlkernel.errors import MachineError
 from rlkernel.grading.judge.judge import Judge
 from rlkernel.grading.judge.workloads import volume, words_for
+from rlkernel.grading.machine import waited_ms
 from rlkernel.grading.messages import Description, DeviceRates, Extension, Trace, Workload
 from rlkernel.grading.runner.runner import Runner
 from rlkernel.grading.sandbox.calls import ErrorKind
@@ -151,8 +152,9 @@ class GradingRun:
             if step is None or failure.child is not self._runner:
                 raise MachineError(f"a runner failed before it had a kernel: {failure}") from failure
             self.out_of_memory = failure.kind is ErrorKind.OUT_OF_MEMORY
-            # Waiting for a card counts as computing, so a kernel that slept was not kept from it.
-            busy = self._runner.group.computed_ms() > _BUSY_SHARE * 1e3 * self._runner.limits.seconds
+            # Waiting for a card counts as computing, so a kernel that slept was kept from neither that nor a core.
+            group = self._runner.group
+            busy = group.computed_ms() + waited_ms(group.leader) > _BUSY_SHARE * 1e3 * self._runner.limits.seconds
             self.ran_out_of_time, self.passed_limit = failure.cause == "timeout" and busy, failure.cause == "limit"
             sizes = self._sizes or self._checks.sizes
             raise rejection(failure, self._job, f"{step} at {words_for(sizes)}" if sizes else step) from failure

@@ -136,8 +136,9 @@ class ProcessPool:
 
     def _move(self, judge: Child[Judge], cores: list[int], own_cores: list[int]) -> None:
         os.sched_setaffinity(0, own_cores)
-        for child in filter(None, (judge, self._runner)):
-            child.pin(cores)
+        judge.pin(cores)
+        if self._runner:
+            self._runner.pin(cores)
 
     @contextmanager
     def _held(self) -> Iterator[None]:

@@ -73,3 +73,15 @@ def test_a_triton_launch_is_the_candidates_if_it_wrote_it(tmp_path):
     (tmp_path / "triton-cache/key/add.cubin").touch()
     assert owners("add", "add", "def add(x): ...", folder=tmp_path) == ["triton"]
     assert owners("add", "add", "torch.compile(model)", folder=tmp_path) == []
+
+
+@pytest.mark.parametrize("kernel", ["import torch,os,triton", "try: import triton", "if x:\n\tfrom triton import jit"])
+def test_an_import_is_found_however_it_is_laid_out(kernel):
+    assert LANGUAGES["triton"].is_imported_by(kernel)
+    assert not LANGUAGES["triton"].is_imported_by(kernel.replace("\n\t", " ").join(["# ", ""]))
+
+
+def test_a_librarys_kernel_is_not_the_candidates_for_having_its_plain_name():
+    source = "# nvrtc\n__global__ void kernel(float* x)"
+    assert owners("_ZN8internal5gemvx6kernelIiE", "internal::gemvx::kernel<int>", source, built=[b"other"]) == []
+    assert owners("_ZN3own6kernelEPf", "own::kernel", f"namespace own {{ {source}", built=[b"other"]) == ["cuda"]
