@@ -85,8 +85,10 @@ def is_close(expected, output):
 
 
 def evaluate(problem, kernel, args):
-    model = construct(problem["Model"], problem)
-    reference, candidate = caller(model, args.backward), caller(construct(kernel["ModelNew"], problem), args.backward)
+    model, new = construct(problem["Model"], problem), construct(kernel["ModelNew"], problem)
+    if args.always_time:  # a winner need not draw its first weights as the reference does
+        new.load_state_dict(model.state_dict(), strict=False)
+    reference, candidate = caller(model, args.backward), caller(new, args.backward)
     compiled = args.compile and caller(torch.compile(model, dynamic=False), args.backward)
     exact = args.always_time and caller(copy.deepcopy(model).double(), args.backward)
     for sizes in problem.get("WORKLOADS", [{}]):
