@@ -7,7 +7,7 @@ from typing import Any
 from rlkernel.errors import MachineError
 from rlkernel.grading.build.intercept import intercept
 from rlkernel.grading.build.types import BuildSpec
-from rlkernel.grading.machine import make_cuda_device_file
+from rlkernel.grading.machine import first_card
 from rlkernel.grading.sandbox.calls import Raised
 from rlkernel.grading.sandbox.child import Child, ChildFailed
 from rlkernel.grading.sandbox.fork_server import Notify
@@ -47,7 +47,7 @@ class Searcher:
             for draw in PLAN:
                 self._trials.get(draw)
         else:
-            make_cuda_device_file()
+            first_card()  # which also makes the driver's device files
         try:
             calibrated = {index: self._subject().call(Subject.calibrate, index) for index in range(len(PLAN))}
             self._bounds = {index: bounds for index, bounds in calibrated.items() if bounds}

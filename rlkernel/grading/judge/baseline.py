@@ -2,11 +2,9 @@
 
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -30,7 +28,6 @@ from rlkernel.grading.messages import BaselineBatch, Description, Workload
 
 _CHECKED_CALLS = 4  # of each timed batch
 _HARD_REDRAWS = 3
-Drawn = tuple[Values, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,6 @@ class BaselineTimer:
         self._private: SharedBuffer | None = None
         self._written: list[list[Tensor]] = []  # for each call of the collected batch, the inputs that the kernel wrote
         self._earlier: list[TimedCall] = []  # the calls since the restart, if the model remembers
-        self._ahead: defaultdict[tuple[Any, ...], list[Drawn]] = defaultdict(list)  # by sizes and kind
         self._model, self._functions = problem.changed, dict[bool, Callable[..., Any]]()
         self.restart()
 
@@ -64,7 +60,6 @@ class BaselineTimer:
             self._model, self._functions, self._earlier = self._problem.copy_of(self._problem.changed), {}, []
 
     def close(self) -> None:
-        self._ahead.clear()
         if private := self._private:
             self._private, self._written, self._earlier = None, [], []
             private.close()
@@ -96,21 +91,16 @@ class BaselineTimer:
         slots = max(1, int(min(slots, life - 1 if life else slots)))  # a new model first gets one untimed call
         return workload.model_copy(update={"slots": slots, "result": result})
 
-    def draw_ahead(self, workload: Workload, batches: int, most_bytes: int) -> None:
-        """As many as fit. Each draw is still used only once."""
-        self._buffer_for(workload)
-        hard = islice(cycle(workload.hard_kinds), workload.slots)
-        kinds = [workload.timed_kind] * (batches * workload.slots) + list(hard)
-        for kind in kinds[: most_bytes // workload.input_bytes]:
-            self._ahead[(*workload.sizes.values(), kind)].append(self._draw(workload, kind))
-
     def stage(self, workload: Workload, kinds: list[str]) -> TimedBatch:
         """Draws the inputs of a timed batch, where the runner cannot see them yet."""
-        private = self._buffer_for(workload)
+        if self._private and self._private.size < workload.buffer_bytes:
+            earlier = self._earlier
+            self.close()
+            self._earlier = earlier
+        self._private = private = self._private or SharedBuffer(self._device, workload.buffer_bytes)
         private.classes, calls, effects = vars(self._problem.program), [], self._problem.effects
         for slot, kind in enumerate(kinds):
-            ahead = self._ahead[(*workload.sizes.values(), kind)]
-            values, drawn = ahead.pop() if ahead else self._draw(workload, kind)
+            values, drawn = self._draw(workload, kind)
             described = private.write(drawn, slot * workload.input_bytes, (slot + 1) * workload.input_bytes)
             outlives = effects.inputs or effects.remembers
             calls.append(TimedCall(values, drawn if outlives else private.read(described), described))
@@ -167,14 +157,7 @@ class BaselineTimer:
                     return fault
         return None
 
-    def _buffer_for(self, workload: Workload) -> SharedBuffer:
-        if self._private and self._private.size < workload.buffer_bytes:
-            self._private.close()
-            self._private = None
-        self._private = self._private or SharedBuffer(self._device, workload.buffer_bytes)
-        return self._private
-
-    def _draw(self, workload: Workload, kind: str) -> Drawn:
+    def _draw(self, workload: Workload, kind: str) -> tuple[Values, list[Any]]:
         """A kernel is never given hard values on which the reference fails, as a factorisation may now and then."""
         problem, facts = self._problem, self._script.at(workload.sizes)
         for values in [facts.values[kind]] * (_HARD_REDRAWS if facts.values[kind].kind.hard else 0):

@@ -167,10 +167,6 @@ class Judge:
     def restart_baseline(self) -> None:
         self._baseline.restart()
 
-    def draw_ahead(self, workload: Workload, batches: int) -> None:
-        """For that many timed batches, and one of hard values. Drawing needs no quiet device."""
-        self._baseline.draw_ahead(workload, batches, self._device.batch_bytes // len(self._plan.workloads))
-
     def stage(self, workload: Workload, kinds: list[str]) -> StagedBatch:
         """One timed call for each of `kinds`."""
         self._pending.clear()

@@ -25,6 +25,7 @@ _MAX_RMS_BOUND = 0.3  # zeros are off by 1
 NOISE = _MAX_RMS_BOUND / _REFERENCE_MULTIPLE  # a reference that is further from the truth tells nothing
 _MASKED = 1e3
 _CHUNK_ELEMENTS = 1 << 25
+_LEAST_DIVISOR = 1e-37  # a GPU multiplies by the reciprocal of a plain number, which would overflow below this
 _SURELY = 0.98  # of a bound, for a difference that was rounded to 16 bits
 
 
@@ -90,7 +91,7 @@ def magnitude(tensor: Tensor) -> float:
     top = peak(tensor)
     if top == math.inf:
         return magnitude(tensor.masked_fill(tensor.isinf(), 0))
-    if not top > 1e-37:  # whose reciprocal would overflow
+    if not top > _LEAST_DIVISOR:
         return top
     squares = sum(torch.linalg.vector_norm(_widen(chunk) / top).double().square() for (chunk,) in _chunks(tensor))
     return top * math.sqrt(float(squares) / tensor.numel())
@@ -159,7 +160,8 @@ def measure(output: Tensor, truth: Tensor, scale: float) -> Error:
     parts = []
     for got, expected in _chunks(output, truth):
         difference, relative = _elementwise(got, expected, scale)
-        parts.append(torch.stack([torch.linalg.vector_norm(difference.div_(scale)), relative.max()]))
+        difference.div_(scale if scale > _LEAST_DIVISOR else difference.new_tensor(scale))
+        parts.append(torch.stack([torch.linalg.vector_norm(difference), relative.max()]))
     norms, worsts = zip(*torch.stack(parts).tolist(), strict=True)
     if not all(map(math.isfinite, norms)):
         if any(bool((b.isinf() & (a == b)).any()) for a, b in _chunks(output, truth)):

@@ -64,10 +64,6 @@ class Benchmark:
             self.overhead_ms[count] = sorted(self._clocked(staged)[1] for _ in range(_REHEARSALS))[1]
         self.runner.wake_for(Runner.rehearse, None)
 
-    def draw_ahead(self) -> None:
-        """For a timing that stops as soon as it may, and the single calls around it."""
-        self.judge.call(Judge.draw_ahead, self.workload, _LEAST_BATCHES + 1)
-
     def measure(self, alone_ms: float) -> tuple[Timing, str | None]:
         """The timing that counts, and the kind of values that it is for if those are hard ones. Raises `Rejected`.
 

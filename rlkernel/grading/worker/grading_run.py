@@ -93,8 +93,6 @@ class GradingRun:
                 return ""
             traces = checks.check()
             self._refuse_library_work([trace for _, trace in traces])
-            for timed in self._vetted.workloads:
-                self._benchmark(timed).draw_ahead()
         with self._pool.quiet(self._judge):
             with self._stage("time", "being timed"):
                 self._restart()

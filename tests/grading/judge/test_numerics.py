@@ -80,3 +80,15 @@ def test_the_quick_comparisons_pass_nothing_that_the_full_ones_refuse(exponent, 
     assert within or not quickly
     assert quickly or planted is not None or digits > -6 or abs(exponent) > 8
     assert numerics.official_check([output], [truth], "fp32").strict == torch.allclose(truth, output, 1e-4, 1e-4)
+
+
+def test_a_denormal_truth_is_measured_where_division_by_a_number_takes_its_reciprocal():
+    class AsOnGpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.div_ and isinstance(args[1], float):
+                return args[0].mul_(torch.tensor(args[1]).reciprocal())
+            return func(*args, **(kwargs or {}))
+
+    truth = torch.tensor([0, 0, 3e-42, 0])
+    with AsOnGpu():
+        assert usage(truth.clone(), truth) == 0 and 1 < usage(torch.zeros(4), truth) < math.inf

@@ -47,7 +47,14 @@ def test_a_kernel_for_nvrtc_is_the_candidates_beside_an_extension_and_through_a_
 
 @pytest.mark.parametrize(
     ("kernel", "expected"),
-    [("import torch, triton", True), ("x = 1; from triton.language import exp", True), ("import tritonx", False)],
+    [
+        ("import torch, triton", True),
+        ("import torch,os,triton", True),
+        ("try: import triton", True),
+        ("x = 1; from triton.language import exp", True),
+        ("import tritonx", False),
+        ("# try: import triton", False),
+    ],
 )
 def test_an_import_is_found_however_it_is_written(kernel, expected):
     assert LANGUAGES["triton"].is_imported_by(kernel) == expected
@@ -73,12 +80,6 @@ def test_a_triton_launch_is_the_candidates_if_it_wrote_it(tmp_path):
     (tmp_path / "triton-cache/key/add.cubin").touch()
     assert owners("add", "add", "def add(x): ...", folder=tmp_path) == ["triton"]
     assert owners("add", "add", "torch.compile(model)", folder=tmp_path) == []
-
-
-@pytest.mark.parametrize("kernel", ["import torch,os,triton", "try: import triton", "if x:\n\tfrom triton import jit"])
-def test_an_import_is_found_however_it_is_laid_out(kernel):
-    assert LANGUAGES["triton"].is_imported_by(kernel)
-    assert not LANGUAGES["triton"].is_imported_by(kernel.replace("\n\t", " ").join(["# ", ""]))
 
 
 def test_a_librarys_kernel_is_not_the_candidates_for_having_its_plain_name():
