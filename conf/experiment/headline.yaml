@@ -1,5 +1,5 @@
 # @package _global_
-# The search in datasets/example: the seven headline problems, in plain CUDA. Add a policy.
+# The seven headline problems, in plain CUDA. datasets/example has its first two rounds. Add a policy.
 run_dir: datasets/headline
 backend: cuda
 problems:

@@ -1,7 +1,6 @@
 """Calls a model as programs do that use CUDA streams or graphs. Each call of a wrapper runs the model's work once."""
 
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from rlkernel.grading.device.values import duplicate, flat, same_bits, tensors
 
 _CYCLES_PER_MS = 2_000_000  # at 2 GHz; a slower card only waits longer
 _BUSY_DELAYS = 4
-_LEAD, _MOST_LEAD_MS = 3, 8.0  # times the host's time for the last call
 
 
 class UsesDefaultStream(Exception):
@@ -39,14 +37,11 @@ class InOrder:
         torch.cuda.synchronize()
 
         def call() -> tuple[Any, Any]:
-            start = perf_counter()
             _keep_busy(self._delay_ms)
             _copy(given, arguments)
             returned = settle(self._function(*given))
             result = duplicate(returned)
             _copy(arguments, given)
-            # A host that is still queueing when the delay ends hides every race, so a slow one gets a longer delay.
-            self._delay_ms = max(self._delay_ms, min(_MOST_LEAD_MS, _LEAD * 1e3 * (perf_counter() - start)))
             return returned, result
 
         return call

@@ -1,7 +1,5 @@
 """Answers fit their prompts, and winners pass the filters. The policy and the grader are scripted."""
 
-from pathlib import Path
-
 import pyarrow.parquet as pq
 import pytest
 
@@ -141,9 +139,8 @@ async def test_an_idea_keeps_the_ideas_that_it_was_shown_and_must_not_need_its_l
     assert place(view("sft_idea")[0]["id"]) == "r1-g2-k1"
 
 
-def test_no_answer_of_the_example_says_that_it_was_not_run(view):
-    example = Path(__file__).parents[3] / "datasets/example"
-    for row in view("kto", run_dir=example):
+def test_no_answer_of_the_old_example_says_that_it_was_not_run(view, old_example):
+    for row in view("kto", run_dir=old_example):
         prose = answer(row).partition("```")[0] + answer(row).rpartition("```")[2]
         assert not any(phrase in prose for phrase in ("not run", "not compiled", "no GPU", "not time"))
 

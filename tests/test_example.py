@@ -1,0 +1,39 @@
+"""The runs in datasets/, as datasets/README.md describes them."""
+
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+
+from rlkernel.cli.main import main
+from rlkernel.data.dataset import as_columns
+from rlkernel.data.journal import read_journal
+from rlkernel.data.rows import read_rows
+from rlkernel.grading.config import GRADER_VERSION
+from tests.scripted import ScriptedGrader
+from tests.stored.compare import known_to
+
+RUNS = Path(__file__).parents[1] / "datasets"
+
+
+@pytest.mark.parametrize(
+    ("name", "view"), [("example", "sft"), ("example-agent", "episodes"), ("example-gradients", "kto")]
+)
+def test_a_run_is_from_this_grader_and_gives_its_rows_a_report_and_a_view(name, view, tmp_path):
+    run = shutil.copytree(RUNS / name, tmp_path / "run")
+    stored = datasets.load_dataset(str(run / "dataset"), split="train", cache_dir=str(tmp_path / "cache")).to_list()
+    with read_journal(run) as journal:
+        assert journal.info().station.grader_version == GRADER_VERSION
+        assert known_to(stored, list(map(as_columns, read_rows(journal)))) == stored
+    assert main(["report", f"run_dir={run}"]) == main(["export", f"run_dir={run}", f"view={view}"]) == 0
+
+
+def test_the_search_can_be_finished_and_taken_further(tmp_path, capsys):
+    run = shutil.copytree(RUNS / "example", tmp_path / "run")
+    with ScriptedGrader("NVIDIA H100 80GB HBM3", override=lambda code: "2").served() as url:
+        keys = ["collect", f"run_dir={run}", f"grader.url={url}"]
+        assert main([*keys, "only=grades", "time_compile=true"]) == 0
+        assert "14/14 rounds, 56 attempts" in capsys.readouterr().out
+        main([*keys, "experiment=headline", "search.rounds=8", "policy=batch"])
+    assert "-r3-" in next(run.glob("batch/requests-*.jsonl")).read_text()
