@@ -12,9 +12,9 @@ from rlkernel.data.journal import read_journal
 from rlkernel.data.rows import read_rows
 from rlkernel.grading.config import GRADER_VERSION
 from tests.scripted import ScriptedGrader
-from tests.stored.compare import known_to
 
 RUNS = Path(__file__).parents[1] / "datasets"
+COMPARED = ("id", "code", "status", "speedup", "reward")
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,8 @@ def test_a_run_is_from_this_grader_and_gives_its_rows_a_report_and_a_view(name, 
     stored = datasets.load_dataset(str(run / "dataset"), split="train", cache_dir=str(tmp_path / "cache")).to_list()
     with read_journal(run) as journal:
         assert journal.info().station.grader_version == GRADER_VERSION
-        assert known_to(stored, list(map(as_columns, read_rows(journal)))) == stored
+        rows = list(map(as_columns, read_rows(journal)))
+    assert [[row[key] for key in COMPARED] for row in rows] == [[row[key] for key in COMPARED] for row in stored]
     assert main(["report", f"run_dir={run}"]) == main(["export", f"run_dir={run}", f"view={view}"]) == 0
 
 
