@@ -179,7 +179,7 @@ def test_a_resume_gets_the_official_results_that_are_missing(setup, source):
     setup.grader.override = None
     metrics = setup.run(*keys)
     assert metrics.complete and by_check(metrics.overall, "correct") == [0, 1, 1]
-    graded = setup.grader.counts["graded"]
+    graded = {"policy": 2, "files": 3}[source]  # a file is sent to the grader before its problem is first refused
     assert setup.run(*keys) == metrics and setup.grader.counts["graded"] == graded
 
 

@@ -83,7 +83,10 @@ class Cpu:
     def falls_idle(self, seconds: float) -> bool:
         return True
 
-    def is_short_of_memory(self, least_free_share: float) -> bool:
+    def ran_out_of_memory(self) -> bool:
+        return False
+
+    def is_short_of_memory(self) -> bool:
         return False
 
 
@@ -153,10 +156,13 @@ class Gpu:
                 idle_since = now
         return True
 
-    def is_short_of_memory(self, least_free_share: float) -> bool:
-        """Whether an allocation has failed here since the last look, or less than that share is free now."""
+    def ran_out_of_memory(self) -> bool:
+        """Whether an allocation has failed here since the last look."""
         failures, self._failures = self._failures, torch.cuda.memory_stats()["num_ooms"]
-        return self._failures > failures or torch.cuda.mem_get_info()[0] < self.memory_bytes() * least_free_share
+        return self._failures > failures
+
+    def is_short_of_memory(self) -> bool:
+        return self.ran_out_of_memory() or torch.cuda.mem_get_info()[0] < self.memory_bytes() // 10
 
 
 Device = Cpu | Gpu

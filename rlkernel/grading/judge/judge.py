@@ -42,7 +42,6 @@ from rlkernel.grading.sandbox.calls import SharedMemory
 from rlkernel.types import Rules
 
 _ALONE_CALLS, _ALONE_S = 24, 0.05  # beyond three batches, a baseline is timed until either is reached
-_LOW_MEMORY_SHARE = 0.1
 
 
 class Judge:
@@ -71,11 +70,11 @@ class Judge:
         return self._device.falls_idle(seconds)
 
     def is_short_of_memory(self) -> bool:
-        return self._device.is_short_of_memory(_LOW_MEMORY_SHARE)
+        return self._device.is_short_of_memory()
 
     def ran_out_of_memory(self) -> bool:
         """Since the last look. It may then have made do with a truth in FP32."""
-        return self._device.is_short_of_memory(0)
+        return self._device.ran_out_of_memory()
 
     def vet(self, problem: str, rules: Rules, keep_bytes: int, avoid: list[str]) -> Plan:
         """Raises `BadProblem`. Each of the plan's workloads must then be calibrated."""

@@ -55,8 +55,8 @@ class Language:
         """Those in `cache_folder` that save a runner from compiling again."""
         return []
 
-    def bound_tuning(self, timer: QuickTimer) -> None:
-        """In a runner, before its kernel is imported. From here on, an autotuner uses `timer`, or is refused."""
+    def prepare_runner(self, timer: QuickTimer) -> None:
+        """Before the kernel is imported. From here on, any autotuner must use `timer`, or be refused."""
 
     def is_compile_error(self, error: BaseException) -> bool:
         return False

@@ -27,7 +27,8 @@ class Cuda(Language):
         if "__global__" not in source or (candidate.libraries and not by_nvrtc):
             return False
         declared = rf"__global__[^;{{}}]{{0,200}}\b{re.escape(launch.function)}\s*\("
-        looked_up = rf"""["']{re.escape(launch.name.partition("<")[0])}["'<]"""  # as one that a macro declares must be
-        scopes = launch.name.partition("<")[0].split("::")[:-1]  # a library's kernel may have a name as plain as ours
+        qualified = launch.name.partition("<")[0]
+        looked_up = rf"""["']{re.escape(qualified)}["'<]"""  # as one that a macro declares must be
+        scopes = qualified.split("::")[:-1]  # a library's kernel may have a name as plain as ours
         is_declared = re.search(declared, source) and all(re.search(rf"\b{re.escape(one)}\b", source) for one in scopes)
         return bool(is_declared or (by_nvrtc and re.search(looked_up, source)))

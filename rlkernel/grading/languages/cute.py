@@ -52,8 +52,7 @@ class Cute(Language):
     def compiled_files(self) -> list[Path]:
         return list(Path(_CACHE).glob("*.mlir"))
 
-    def bound_tuning(self, timer: QuickTimer) -> None:
-        """It has no autotuner."""
+    def prepare_runner(self, timer: QuickTimer) -> None:
         _cache_every_compile()
 
     def is_compile_error(self, error: BaseException) -> bool:

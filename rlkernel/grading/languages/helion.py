@@ -24,7 +24,7 @@ class Helion(Triton):
         super().compile_ahead(architecture)
         _prepare()
 
-    def bound_tuning(self, timer: QuickTimer) -> None:
+    def prepare_runner(self, timer: QuickTimer) -> None:
         from helion.runtime.kernel import BoundKernel
 
         _prepare()

@@ -51,7 +51,7 @@ class TileLang(Language):
     def compiled_files(self) -> list[Path]:
         return [path for path in Path(_CACHE).glob("**/kernels/*/*") if path.is_file()]
 
-    def bound_tuning(self, timer: QuickTimer) -> None:
+    def prepare_runner(self, timer: QuickTimer) -> None:
         _refuse_tuning()
 
     def is_compile_error(self, error: BaseException) -> bool:

@@ -69,7 +69,7 @@ class Triton(Language):
     def compiled_files(self) -> list[Path]:
         return [path for path in Path(_CACHE).glob("*/*") if path.suffix in (".json", ".cubin", ".so")]
 
-    def bound_tuning(self, timer: QuickTimer) -> None:
+    def prepare_runner(self, timer: QuickTimer) -> None:
         """Triton's own benchmark keeps the card full for 125 ms for each configuration, at each new size."""
         from triton import testing
 

@@ -82,7 +82,7 @@ class Runner:
         self._first_threads = _threads()
         intercept(Extensions(builds, self._channel).provide)
         for language in languages_in(kernel, gpu=bool(self._device.architecture)):
-            language.bound_tuning(partial(quick_ms, self._device))
+            language.prepare_runner(partial(quick_ms, self._device))
         self._problem = programs.load_program(problem, "problem")
         self._buffer.classes = vars(self._problem)
         del sys.modules["problem"]  # a user's program has no such module for the kernel to import

@@ -64,7 +64,11 @@ async def test_odd_but_valid_bodies_are_graded_and_answered_in_strict_json():
         (b"[]", 400, "JSON object"),
         (b'{"problem": "p"}', 400, "'kernel' is required"),
         (b'{"problem": "p", "kernel": 3}', 400, "'kernel': Input should be a valid string"),
-        (b'{"problem": "p", "kernel": "ok", "backend": "metal"}', 400, "'cuda', 'triton'"),
+        (
+            b'{"problem": "p", "kernel": "ok", "backend": "metal"}',
+            400,
+            "'cuda', 'triton', 'helion', 'tilelang', 'cute' or 'cpp'",
+        ),
         (b'{"problem": "p", "kernel": "ok", "sandbox": false}', 400, "unknown key 'sandbox'"),
         (b'{"problem": "p", "kernel": "ok", "\\ud800": 1}', 400, ""),
         (json.dumps({"problem": "p", "kernel": "é" * (MAX_SOURCE_BYTES // 2 + 1)}).encode(), 413, "the kernel has"),
