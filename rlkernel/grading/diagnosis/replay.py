@@ -17,7 +17,7 @@ from rlkernel.grading.judge.problem import LoadedProblem
 from rlkernel.grading.languages import languages_in
 from rlkernel.grading.messages import Extension, Launch, Plan
 from rlkernel.grading.runner.extensions import Extensions
-from rlkernel.grading.runner.launches import record_launches
+from rlkernel.grading.runner.launches import Recorder, launches_in
 from rlkernel.grading.sandbox.channel import Channel
 from rlkernel.grading.sandbox.renames import allow_renames
 from rlkernel.text import one_line
@@ -45,7 +45,11 @@ class Replay:
         self._load(request)
         call = self._prepare(request.sizes[0])
         call()
-        return record_launches(call) if request.profiled else []
+        if not request.profiled:
+            return []
+        self._recorder = Recorder()
+        call()
+        return launches_in(self._recorder.take())
 
     def perform(self, request: ReplayRequest) -> None:
         self._load(request)

@@ -4,7 +4,6 @@ Between `open` and `close` it serves one runner. Whatever it offers comes with a
 """
 
 import itertools
-import os
 import statistics
 import time
 from contextlib import suppress
@@ -48,8 +47,6 @@ class Judge:
     """Is made before its problem is known, and serves only that one."""
 
     def __init__(self, gpu: bool) -> None:
-        # It opens a card a third faster so. A runner needs all its queues, or its streams would fall into order.
-        os.environ["CUDA_DEVICE_MAX_COPY_CONNECTIONS"] = "1"
         self._device = open_device(gpu)
         self._shared: SharedBuffer | None = None
         self._tickets = itertools.count()

@@ -1,72 +1,118 @@
-"""Lists a call's GPU launches through CUPTI, which starts far faster than torch's profiler."""
+"""Records a process's GPU work through CUPTI, which starts far faster than torch's profiler."""
 
 import ctypes
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Callable
 from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from rlkernel.grading.device import driver
 from rlkernel.grading.device.failures import ProfilerFailed
 from rlkernel.grading.messages import Launch
 
-_CONCURRENT_KERNEL = 10
+_KINDS = _COPY, _FILL, _CONCURRENT_KERNEL = 1, 2, 10
 _BUFFER_BYTES = 1 << 20
 _MAX_KERNELS = 200
-# The leading fields of CUpti_ActivityKernel, the same from version 4 on: kind, registers, start, end, grid,
-# block, static and dynamic shared memory, local memory, name.
-_RECORD = struct.Struct("=I2xH8xQQ20x3i3i2iI16xQ")
+# The leading fields of CUpti_ActivityKernel, the same from version 4 on: registers, start, end, stream, grid,
+# block, static and dynamic shared memory, local memory, correlation, name.
+_KERNEL = struct.Struct("=6xH8xQQ16xI3i3i2iI4xI8xQ")
+_TRANSFER = struct.Struct("=16xQQ8xII")  # of CUpti_ActivityMemcpy and Memset: start, end, stream, correlation
 
 _Request = ctypes.CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))
 _Complete = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)
 
 
-def record_launches(call: Callable[[], Any]) -> list[Launch]:
-    """Slowest first. CUPTI slows every later launch, so this comes after timing, and only once."""
-    try:
-        cupti = ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
-    except OSError as error:
-        raise ProfilerFailed(str(error)) from error
-    buffers, records = [], defaultdict(list)
+@dataclass(frozen=True)
+class Activity:
+    """One launch, copy or fill."""
 
-    @_Request
-    def request(address: Any, size: Any, most_records: Any) -> None:
-        buffers.append(ctypes.create_string_buffer(_BUFFER_BYTES))
-        address[0], size[0], most_records[0] = ctypes.addressof(buffers[-1]), _BUFFER_BYTES, 0
+    start_ns: int
+    end_ns: int
+    stream: int
+    order: int  # in which the host asked for it
+    symbol: str = ""  # a launch's, as are the rest
+    registers: int = 0
+    local_bytes: int = 0
+    shared_bytes: int = 0
+    blocks: int = 0
+    threads: int = 0
 
-    @_Complete
-    def complete(context: int, stream: int, address: int, size: int, valid: int) -> None:
+
+class Recorder:
+    """A process can have one. CUPTI slows every later launch, so it comes after timing."""
+
+    def __init__(self) -> None:
+        try:
+            self._cupti = ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")
+        except OSError as error:
+            raise ProfilerFailed(str(error)) from error
+        self._buffers: dict[int, Any] = {}
+        self._recorded: list[Activity] = []
+        self._callbacks = _Request(self._give_buffer), _Complete(self._read_buffer)
+        code = self._cupti.cuptiActivityRegisterCallbacks(*self._callbacks)
+        if code := code or max(map(self._cupti.cuptiActivityEnable, _KINDS)):
+            raise ProfilerFailed(f"CUPTI error {code}")
+
+    def take(self) -> list[Activity]:
+        """Waits for the device, and gives what has run since the last look."""
+        driver.synchronize()
+        self._cupti.cuptiActivityFlushAll(1)
+        recorded, self._recorded = self._recorded, []
+        return recorded
+
+    def stop(self) -> None:
+        for kind in _KINDS:
+            self._cupti.cuptiActivityDisable(kind)
+
+    def _give_buffer(self, address: Any, size: Any, most_records: Any) -> None:
+        buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
+        address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+        self._buffers[ctypes.addressof(buffer)] = buffer
+
+    def _read_buffer(self, context: int, stream: int, address: int, size: int, valid: int) -> None:
         record = c_void_p()
-        while not cupti.cuptiActivityGetNextRecord(c_void_p(address), c_size_t(valid), byref(record)):
-            if c_uint32.from_address(record.value or 0).value == _CONCURRENT_KERNEL:
-                *fields, name = _RECORD.unpack(ctypes.string_at(record, _RECORD.size))
-                records[ctypes.string_at(name)].append(fields)
-
-    if code := cupti.cuptiActivityRegisterCallbacks(request, complete) or cupti.cuptiActivityEnable(_CONCURRENT_KERNEL):
-        raise ProfilerFailed(f"CUPTI error {code}")
-    call()
-    cupti.cuptiActivityDisable(_CONCURRENT_KERNEL)
-    cupti.cuptiActivityFlushAll(1)
-    launches = [_summarise(symbol, fields) for symbol, fields in records.items()]
-    return sorted(launches, key=lambda launch: -launch.ms)[:_MAX_KERNELS]
+        while not self._cupti.cuptiActivityGetNextRecord(c_void_p(address), c_size_t(valid), byref(record)):
+            kind = c_uint32.from_address(record.value or 0).value
+            if kind == _CONCURRENT_KERNEL:
+                self._recorded.append(_launch_in(ctypes.string_at(record, _KERNEL.size)))
+            elif kind in (_COPY, _FILL):
+                self._recorded.append(Activity(*_TRANSFER.unpack(ctypes.string_at(record, _TRANSFER.size))))
+        del self._buffers[address]
 
 
-def _summarise(symbol: bytes, records: list[list[int]]) -> Launch:
-    _, registers, _, _, *sizes, static, dynamic, local = max(records, key=lambda fields: fields[3] - fields[2])
-    name = symbol.decode(errors="replace")
+def _launch_in(record: bytes) -> Activity:
+    registers, start, end, stream, *sizes, static, dynamic, local, order, name = _KERNEL.unpack(record)
+    symbol = ctypes.string_at(name).decode(errors="replace")
+    blocks, threads = math.prod(sizes[:3]), math.prod(sizes[3:])
+    return Activity(start, end, stream, order, symbol, registers, local, static + dynamic, blocks, threads)
+
+
+def launches_in(recorded: list[Activity]) -> list[Launch]:
+    """Slowest first."""
+    by_symbol = defaultdict(list)
+    for activity in recorded:
+        if activity.symbol:
+            by_symbol[activity.symbol].append(activity)
+    return sorted(map(_summarise, by_symbol.values()), key=lambda launch: -launch.ms)[:_MAX_KERNELS]
+
+
+def _summarise(alike: list[Activity]) -> Launch:
+    slowest = max(alike, key=lambda one: one.end_ns - one.start_ns)
+    name = slowest.symbol
     if name.startswith("_Z"):  # a plain name can pass for a mangled type: "rs" is "short restrict"
         name = torch._C._demangle(name).replace("(anonymous namespace)::", "")
     return Launch(
-        symbol=symbol.decode(errors="replace"),
+        symbol=slowest.symbol,
         name=name.removeprefix("void ").partition("(")[0][:80],
-        count=len(records),
-        ms=sum(max(0, fields[3] - fields[2]) for fields in records) / 1e6,
-        registers=registers,
-        local_bytes=local,
-        shared_bytes=static + dynamic,
-        blocks=math.prod(sizes[:3]),
-        threads=math.prod(sizes[3:]),
+        count=len(alike),
+        ms=sum(max(0, one.end_ns - one.start_ns) for one in alike) / 1e6,
+        registers=slowest.registers,
+        local_bytes=slowest.local_bytes,
+        shared_bytes=slowest.shared_bytes,
+        blocks=slowest.blocks,
+        threads=slowest.threads,
     )

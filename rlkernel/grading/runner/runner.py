@@ -39,7 +39,7 @@ from rlkernel.grading.messages import (
 from rlkernel.grading.runner.audit import Audit
 from rlkernel.grading.runner.extensions import Extensions
 from rlkernel.grading.runner.guards import Guards
-from rlkernel.grading.runner.launches import record_launches
+from rlkernel.grading.runner.launches import Recorder, launches_in
 from rlkernel.grading.runner.streams import InOrder, OnSideStream, Replayed
 from rlkernel.grading.runner.tracer import Tracer
 from rlkernel.grading.sandbox.calls import SharedMemory
@@ -196,17 +196,19 @@ class Runner:
         return peak_bytes(lambda: self._function(*arguments), self._device)
 
     def launches(self, inputs: Description) -> list[Launch]:
-        def call() -> None:
-            settle(self._function(*self._buffer.read(inputs)))
-            self._device.drain()
-
-        return record_launches(call)
+        self._recorder = Recorder()
+        settle(self._function(*self._buffer.read(inputs)))
+        self._device.drain()
+        return launches_in(self._recorder.take())
 
     def use_stream(self, delay_ms: float, side: bool) -> None:
-        """For the batches that follow. `delay_ms` is well over the time of a call."""
+        """For the batches that follow, which come after `launches`. `delay_ms` is well over the time of a call."""
         self._bind()
-        function = self._function
-        self._function = OnSideStream(function, delay_ms, self._stream) if side else InOrder(function, delay_ms)
+        if side:
+            self._recorder.stop()
+            self._function = OnSideStream(self._function, delay_ms, self._stream)
+        else:
+            self._function = InOrder(self._function, delay_ms, self._recorder)
 
     def use_graph(self) -> None:
         """For the batches that follow, which must be of one size."""
@@ -214,7 +216,7 @@ class Runner:
         self._function = Replayed(self._function, self._stream)
 
     def try_profiler(self) -> None:
-        record_launches(self._device.drain)
+        self._recorder = Recorder()
 
     def spin(self, inputs: Description, seconds: float) -> None:
         """Calls the model over and over, while the device worker samples where the time goes."""

@@ -7,17 +7,23 @@ import torch
 
 from rlkernel.grading.device.calls import settle
 from rlkernel.grading.device.failures import LazyResult
-from rlkernel.grading.device.values import duplicate, flat, same_bits, tensors
+from rlkernel.grading.device.values import duplicate, flat, map_tensors, same_bits, tensors
+from rlkernel.grading.runner.launches import Activity, Recorder
 
 _CYCLES_PER_MS = 2_000_000  # at 2 GHz; a slower card only waits longer
 _BUSY_DELAYS = 4
+_BUSY_SYMBOL = "spin_kernel"  # what `_keep_busy` launches
+_STAMP_NS = 1000  # by which the times of two streams may be off
+_UNJOINED = (
+    "forward returned before its result was ready: the caller's stream does not wait for the stream that computes it."
+)
 
 
 class UsesDefaultStream(Exception):
     pass
 
 
-class InOrder:
+class _AmidOtherWork:
     """Calls the model amid other work on the current stream, with no wait: the inputs are written after a delay, and
     the result is read at once. So whatever the model does out of that stream's order goes wrong.
     """
@@ -25,38 +31,41 @@ class InOrder:
     def __init__(self, function: Callable[..., Any], delay_ms: float) -> None:
         self._function, self._delay_ms = function, delay_ms
 
-    def __call__(self, *arguments: Any) -> Any:
-        call = self.prepared(arguments)
-        return self.confirmed(*call())
-
-    def prepared(self, arguments: Any) -> Callable[[], tuple[Any, Any]]:
+    def _prepared(self, arguments: Any) -> Callable[[], tuple[Any, Any]]:
         """The call gives what the model returned, and a copy that was taken next on the stream."""
-        given = duplicate(arguments)
+        given = _blank(arguments)
         for tensor in tensors(given):
-            flat(tensor).view(torch.uint8).zero_()
+            _bytes(tensor).zero_()
         torch.cuda.synchronize()
 
         def call() -> tuple[Any, Any]:
             _keep_busy(self._delay_ms)
             _copy(given, arguments)
             returned = settle(self._function(*given))
-            result = duplicate(returned)
+            _keep_busy(0)  # marks where the caller's stream goes on
+            result = _blank(returned)
+            _copy(result, returned)
             _copy(arguments, given)
             return returned, result
 
         return call
 
-    def confirmed(self, returned: Any, result: Any) -> Any:
-        torch.cuda.synchronize()
-        if not all(map(same_bits, tensors(result), tensors(returned))):
-            raise LazyResult(
-                "forward returned before its result was ready: the caller's stream does not wait for the stream that "
-                "computes it."
-            )
-        return result
+
+class InOrder(_AmidOtherWork):
+    """Reading the result is a race that a short kernel can win, so the card's own records of its work are read too."""
+
+    def __init__(self, function: Callable[..., Any], delay_ms: float, recorder: Recorder) -> None:
+        super().__init__(function, delay_ms)
+        self._recorder = recorder
+
+    def __call__(self, *arguments: Any) -> Any:
+        returned, result = self._prepared(arguments)()
+        if leaves_work_running(self._recorder.take()):
+            raise LazyResult(_UNJOINED)
+        return _confirmed(returned, result)
 
 
-class OnSideStream(InOrder):
+class OnSideStream(_AmidOtherWork):
     """The first call warms the stream up. In later ones the default stream is kept busy for longer than the call,
     so that any work that the model puts there, or waits for, comes too late.
     """
@@ -66,7 +75,7 @@ class OnSideStream(InOrder):
         self._stream, self._warm = stream, False
 
     def __call__(self, *arguments: Any) -> Any:
-        call = self.prepared(arguments)
+        call = self._prepared(arguments)
         _keep_busy(_BUSY_DELAYS * self._delay_ms * self._warm)
         free = torch.cuda.current_stream().record_event()
         with torch.cuda.stream(self._stream):
@@ -75,7 +84,7 @@ class OnSideStream(InOrder):
         if self._warm and free.query():
             raise UsesDefaultStream
         self._warm = True
-        return self.confirmed(returned, result)
+        return _confirmed(returned, result)
 
 
 class Replayed:
@@ -99,10 +108,35 @@ class Replayed:
         return self._result
 
 
+def leaves_work_running(recorded: list[Activity]) -> bool:
+    """Whether another stream was still at work when the caller's reached the mark after the call."""
+    marks = (one for one in recorded if _BUSY_SYMBOL in one.symbol)
+    mark = max(marks, key=lambda one: one.order, default=None)
+    if not (mark and mark.start_ns):  # CUPTI gives zeros where it had no room for the times
+        return False
+    return any(one.stream != mark.stream and one.end_ns > mark.start_ns + _STAMP_NS for one in recorded)
+
+
+def _confirmed(returned: Any, result: Any) -> Any:
+    torch.cuda.synchronize()
+    if not all(map(same_bits, tensors(result), tensors(returned))):
+        raise LazyResult(_UNJOINED)
+    return result
+
+
 def _keep_busy(ms: float) -> None:
     torch.cuda._sleep(int(ms * _CYCLES_PER_MS))
 
 
+def _blank(value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.new_empty_strided(tensor.shape, tensor.stride()), value)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return flat(tensor.detach()).view(torch.uint8)
+
+
 def _copy(targets: Any, sources: Any) -> None:
+    """By a kernel. All streams share one queue for plain copies, which would put a model's own copies in order."""
     for target, source in zip(tensors(targets), tensors(sources), strict=True):
-        flat(target).copy_(flat(source))
+        torch.bitwise_or(_bytes(source), 0, out=_bytes(target))

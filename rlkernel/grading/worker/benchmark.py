@@ -207,4 +207,5 @@ def _enough(samples: Samples, floor_ms: float, seconds: float, hurry: float) -> 
         return True
     if len(samples) >= _FEWEST_BATCHES and timing.interval[1] < _CLEARLY_SLOW:
         return True
-    return len(samples) >= least and (samples.sampling_margin() < _TIGHT * hurry or seconds > _BUDGET_SECONDS)
+    tight = max(_TIGHT * hurry, samples.drift_margin())
+    return len(samples) >= least and (samples.sampling_margin() < tight or seconds > _BUDGET_SECONDS)

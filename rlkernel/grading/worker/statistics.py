@@ -38,7 +38,10 @@ class Samples:
         t = _T[max(degrees for degrees in _T if degrees < len(ratios))]
         return t * _MEDIAN_EFFICIENCY * stdev(ratios) / math.sqrt(len(ratios))
 
+    def drift_margin(self) -> float:
+        """The part of the margin that no further batch can narrow."""
+        return DRIFT + _DRIFT_MS / min(median(self.kernel_ms), median(self.baseline_ms))
+
     def timing(self) -> Timing:
-        kernel_ms, baseline_ms = median(self.kernel_ms), median(self.baseline_ms)
-        drift = DRIFT + _DRIFT_MS / min(kernel_ms, baseline_ms)
-        return Timing(kernel_ms, baseline_ms, min(math.hypot(self.sampling_margin(), drift), 10.0))
+        margin = min(math.hypot(self.sampling_margin(), self.drift_margin()), 10.0)
+        return Timing(median(self.kernel_ms), median(self.baseline_ms), margin)
