@@ -128,7 +128,7 @@ def main():
     args = parse_arguments()
     torch.set_grad_enabled(args.backward)
     problem = runpy.run_path(args.problem)
-    kernel = runpy.run_path(args.kernel, init_globals=problem)
+    kernel = runpy.run_path(args.kernel, init_globals=problem, run_name="kernel")
     if not args.build_only:
         evaluate(problem, kernel, args)
 

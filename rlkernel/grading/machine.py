@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 MIN_DRIVER = 555  # the first with cuCtxRecordEvent, by which one timer covers every stream
+_CPUS = Path("/sys/devices/system/cpu")
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _DEVICES, _DRIVER = Path("/dev"), Path("/proc/driver/nvidia")
 _ASK_UUID = """
@@ -29,6 +30,15 @@ def cores() -> list[int]:
     limits = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
     quotas = [int(quota) / int(period) for quota, period in limits if quota not in ("max", "-1")]
     return allowed[: max(1, int(min([len(allowed), *quotas])))]
+
+
+def physical_cores(logical: list[int]) -> list[list[int]]:
+    """Groups those that are hardware threads of one core, and so slow each other down."""
+    groups: dict[str | int, list[int]] = {}
+    for core in logical:
+        siblings = _CPUS / f"cpu{core}/topology/thread_siblings_list"
+        groups.setdefault(siblings.read_text() if siblings.exists() else core, []).append(core)
+    return list(groups.values())
 
 
 def memory_bytes() -> int:

@@ -52,6 +52,7 @@ class Recorder:
             raise ProfilerFailed(str(error)) from error
         self._buffers: dict[int, Any] = {}
         self._recorded: list[Activity] = []
+        self.streams: set[int] = set()  # of all that has been taken
         self._callbacks = _Request(self._give_buffer), _Complete(self._read_buffer)
         code = self._cupti.cuptiActivityRegisterCallbacks(*self._callbacks)
         if code := code or max(map(self._cupti.cuptiActivityEnable, _KINDS)):
@@ -62,6 +63,7 @@ class Recorder:
         driver.synchronize()
         self._cupti.cuptiActivityFlushAll(1)
         recorded, self._recorded = self._recorded, []
+        self.streams.update(activity.stream for activity in recorded)
         return recorded
 
     def stop(self) -> None:

@@ -210,6 +210,10 @@ class Runner:
         else:
             self._function = InOrder(self._function, delay_ms, self._recorder)
 
+    def has_used_several_streams(self) -> bool:
+        """Since `launches`."""
+        return len(self._recorder.streams) > 1
+
     def use_graph(self) -> None:
         """For the batches that follow, which must be of one size."""
         self._bind()

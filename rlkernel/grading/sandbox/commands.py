@@ -35,8 +35,8 @@ def confined_argv(argv: Sequence[str], jail: Jail, limits: Limits) -> list[str]:
 class Commands:
     """Owns the commands that are running, so that timing can pause them all."""
 
-    def __init__(self, cores: Sequence[int] | None = None) -> None:
-        self.cores = cores
+    def __init__(self, cores: Sequence[int] | None = None, niceness: int = 0) -> None:
+        self.cores, self._niceness = cores, niceness
         self._groups: set[ProcessGroup] = set()
         self._paused = False
 
@@ -48,8 +48,10 @@ class Commands:
 
     @contextmanager
     def pausing(self, group: ProcessGroup) -> Iterator[None]:
-        """Meanwhile, `pause` holds for this group too."""
+        """Meanwhile, `pause` holds for this group too. So does the niceness, for good."""
         self._groups.add(group)
+        if self._niceness:
+            group.make_nice(self._niceness)
         if self._paused:
             group.send(signal.SIGSTOP)
         try:

@@ -27,6 +27,13 @@ class ProcessGroup:
         with suppress(ProcessLookupError):
             os.killpg(self.leader, number)
 
+    def make_nice(self, niceness: int) -> None:
+        """As far as the system allows. Where it shares cores between sessions first, the session must give way too."""
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, self.leader, niceness)
+            if os.getsid(self.leader) != os.getsid(0):
+                Path(f"/proc/{self.leader}/autogroup").write_text(str(niceness))
+
     def members(self) -> list[int]:
         found = []
         for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208

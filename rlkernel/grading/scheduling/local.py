@@ -29,6 +29,7 @@ _ONE_COPY_QUEUE = {"CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 # Inductor's pool of compilers needs semaphores, which the sandbox refuses. A judge compiles too little to gain by
 # precompiled headers.
 INDUCTOR_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
+_BUILD_NICENESS = 10  # the device waits for the checks that share these cores, and builds run ahead of it
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +44,7 @@ class LocalBuildWorker:
         if config.sandbox:
             require_sandbox()
         self._config, self._cores, self._workers = config, cores, resources.builders(config, cores)
-        self._commands = Commands(cores)
+        self._commands = Commands(cores, _BUILD_NICENESS)
         self._builder = Builder(config, self._commands, self._workers)
         self._probes: ForkServer | None = None
         self._starting = asyncio.Lock()

@@ -46,9 +46,11 @@ def divide(config: GraderConfig, gpu: bool) -> tuple[list[Allocation], list[int]
         _log.warning(
             "with %d cores for %d cards, builds share the cores that time, and disturb them", len(cores), len(cards)
         )
+    # A card's timing core is followed by its sibling, which goes to the clock, so that no build slows it.
+    groups = machine.physical_cores(cores) if gpu else [[core] for core in cores]
     # Graders that share a machine should not all time on its first core.
-    turn = os.getpid() % len(cores)
-    cores = cores[turn:] + cores[:turn]
+    turn = os.getpid() % len(groups)
+    cores = [core for group in groups[turn:] + groups[:turn] for core in group]
     cores = cores if gpu else cores[::-1]  # nor should two back ends of one grader
     share, memory_bytes = len(cores) // len(cards), machine.memory_bytes() // len(cards)
     runner_bytes = int(config.memory_gb * 2**30) if config.memory_gb else memory_bytes // 2

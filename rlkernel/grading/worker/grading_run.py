@@ -93,9 +93,9 @@ class GradingRun:
                 return ""
             traces = checks.check()
             self._refuse_library_work([trace for _, trace in traces])
+            self._restart()
         with self._pool.quiet(self._judge):
             with self._stage("time", "being timed"):
-                self._restart()
                 measured = [self._measure(one, rates) for one in self._vetted.workloads]
                 self._sizes = {}
                 checks.audit()
@@ -105,12 +105,12 @@ class GradingRun:
             with self._stage("profile", "being profiled"):
                 self._measure_memory()
                 profile = self._profile(self._vetted.workloads[index].workload, trace, measured[index].timing)
-            if self._pool.gpu and not self._plan.effects.remembers:
-                with self._stage("streams", "running amid other work on its stream"):
-                    trials = [
-                        self._stream_trial(*pair, rates) for pair in zip(self._vetted.workloads, measured, strict=True)
-                    ]
-                    try_streams(self._runner, trials, self._found)
+        if self._pool.gpu and not self._plan.effects.remembers:
+            with self._stage("streams", "running amid other work on its stream"):
+                trials = [
+                    self._stream_trial(*pair, rates) for pair in zip(self._vetted.workloads, measured, strict=True)
+                ]
+                try_streams(self._runner, trials, self._found, partial(self._pool.quiet, self._judge))
         with self._stage("time"):
             measured = list(map(self._with_fair_baseline, measured, self._vetted.workloads))
         self._found.timings = [(one.sizes, one.timing) for one in measured]

@@ -1,7 +1,7 @@
 """Tries a correct GPU kernel amid other work on its stream, on another stream, and in a CUDA graph."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from rlkernel.grading.runner.runner import Runner
@@ -13,6 +13,7 @@ from rlkernel.grading.worker.rejections import Rejected
 
 _HOST_MS = 1.5  # for the host to queue the steps around a call
 _COPIES = 3
+Quiet = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class StreamTrial:
         return _HOST_MS + self.kernel_ms + _COPIES * self.copy_ms
 
 
-def try_streams(runner: Child[Runner], trials: Sequence[StreamTrial], found: Findings) -> None:
-    """Only the first is required of a kernel, and raises `Rejected` or `ChildFailed`. The runner may not survive."""
+def try_streams(runner: Child[Runner], trials: Sequence[StreamTrial], found: Findings, quiet: Quiet) -> None:
+    """Only the first is required of a kernel, and raises `Rejected` or `ChildFailed`. The runner may not survive.
+
+    They run beside the neighbours. Where those could have decided a race, the trial is repeated within `quiet`.
+    """
     try:
-        for trial in trials:
-            runner.wake_for(Runner.use_stream, trial.delay_ms, False)
-            trial.benchmark.try_calls(2)  # the first allocates and loads code, so the host may not get ahead
+        _call_amid_other_work(runner, trials, side=False)
+        if runner.wake_for(Runner.has_used_several_streams):
+            with quiet():
+                _call_amid_other_work(runner, trials, side=False)
     except Rejected as rejected:
         words = (
             "It is wrong when its inputs are still being computed on the caller's stream. Does it use another stream"
@@ -45,14 +50,24 @@ def try_streams(runner: Child[Runner], trials: Sequence[StreamTrial], found: Fin
         raise
     found.right_on_any_stream = found.right_in_cuda_graph = False
     with _optional(runner):
-        for trial in trials:
-            runner.wake_for(Runner.use_stream, trial.delay_ms, True)
-            trial.benchmark.try_calls(2)
+        try:
+            _call_amid_other_work(runner, trials, side=True)
+        except ChildFailed as failure:  # a call that a neighbour held up seems to have waited for the default stream
+            if failure.child is not runner or failure.cause != "raised":
+                raise
+            with quiet():
+                _call_amid_other_work(runner, trials, side=True)
         found.right_on_any_stream = True
         for trial in trials:
             runner.wake_for(Runner.use_graph)
             trial.benchmark.try_calls(2)
         found.right_in_cuda_graph = True
+
+
+def _call_amid_other_work(runner: Child[Runner], trials: Sequence[StreamTrial], *, side: bool) -> None:
+    for trial in trials:
+        runner.wake_for(Runner.use_stream, trial.delay_ms, side)
+        trial.benchmark.try_calls(2)  # the first allocates and loads code, so the host may not get ahead
 
 
 @contextmanager

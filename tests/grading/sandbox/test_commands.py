@@ -1,4 +1,5 @@
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -93,3 +94,12 @@ def test_a_process_that_is_let_go_during_a_pause_is_woken(tmp_path):
             assert process.communicate(b"awake", timeout=60)[0] == b"awake"
         finally:
             process.kill()
+
+
+async def test_a_nice_command_gives_way_and_its_caller_does_not(tmp_path):
+    before = os.nice(0)
+    code = "import os, time\nwhile os.nice(0) < 19: time.sleep(0.01)"
+    finished = await Commands(niceness=19).run(
+        [sys.executable, "-S", "-c", code], Jail(tmp_path, enabled=False), LIMITS
+    )
+    assert (finished.returncode, os.nice(0)) == (0, before)

@@ -38,6 +38,21 @@ def test_a_card_has_as_many_workers_as_cores_and_memory_allow(monkeypatch, count
     assert timing.isdisjoint(build_cores)
 
 
+@pytest.mark.parametrize("pid", [0, 3, 13])
+@pytest.mark.parametrize("apart", [1, 8])
+def test_no_build_shares_the_timing_cores_hardware(monkeypatch, tmp_path, pid, apart):
+    for core in range(16):
+        (tmp_path / f"cpu{core}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{core}/topology/thread_siblings_list").write_text(f"{core & ~apart},{core | apart}\n")
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine, "cores", lambda: list(range(16)))
+    monkeypatch.setattr("os.getpid", lambda: pid)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (part,), build_cores = resources.divide(GraderConfig(workers=1), gpu=True)
+    assert part.clock_cores == [part.timing_cores[0] ^ apart]
+    assert sorted(build_cores + part.clock_cores + part.timing_cores) == list(range(16))
+
+
 def test_what_the_machine_lacks_is_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(MachineError, match="backend=cpp"):
