@@ -24,8 +24,6 @@ from rlkernel.types import Diagnosis, Rules, Vetting
 
 # Memory that is freed stays with the process. Page faults would otherwise be most of a short kernel's time.
 _STEADY_HEAP = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 30}"}
-# A process opens the card a third faster so. The queues for kernels stay as many, so that streams still overlap.
-_ONE_COPY_QUEUE = {"CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 # Inductor's pool of compilers needs semaphores, which the sandbox refuses. A judge compiles too little to gain by
 # precompiled headers.
 INDUCTOR_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
@@ -102,7 +100,7 @@ class LocalDeviceWorker:
             _threads(self._allocation.threads)
             | INDUCTOR_SETTINGS
             | {"CUDA_VISIBLE_DEVICES": card or ""}
-            | (_ONE_COPY_QUEUE if card else _STEADY_HEAP)
+            | ({} if card else _STEADY_HEAP)
         )
         self._server = ForkServer(
             "rlkernel.grading.worker.service:DeviceService", (self._config, self._allocation), env

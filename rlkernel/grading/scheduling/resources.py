@@ -46,15 +46,15 @@ def divide(config: GraderConfig, gpu: bool) -> tuple[list[Allocation], list[int]
         _log.warning(
             "with %d cores for %d cards, builds share the cores that time, and disturb them", len(cores), len(cards)
         )
+    share, memory_bytes = len(cores) // len(cards), machine.memory_bytes() // len(cards)
+    roomy = gpu and share >= _ROOMY_CORES
     # A card's timing core is followed by its sibling, which goes to the clock, so that no build slows it.
-    groups = machine.physical_cores(cores) if gpu else [[core] for core in cores]
+    groups = machine.physical_cores(cores) if roomy else [[core] for core in cores]
     # Graders that share a machine should not all time on its first core.
     turn = os.getpid() % len(groups)
     cores = [core for group in groups[turn:] + groups[:turn] for core in group]
     cores = cores if gpu else cores[::-1]  # nor should two back ends of one grader
-    share, memory_bytes = len(cores) // len(cards), machine.memory_bytes() // len(cards)
     runner_bytes = int(config.memory_gb * 2**30) if config.memory_gb else memory_bytes // 2
-    roomy = gpu and share >= _ROOMY_CORES
     described = [machine.describe_gpu(card) if card else (None, memory_bytes) for card in cards]
     fitting = min((device_bytes or 0) // _WORKER_BYTES for _, device_bytes in described)
     workers = config.workers or max(1, min(_MOST_WORKERS, share // (_WORKER_CORES * threads), fitting))

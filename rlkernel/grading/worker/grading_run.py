@@ -26,8 +26,8 @@ from rlkernel.grading.worker.feedback import Measured, Roofline
 from rlkernel.grading.worker.judges import ProblemRefused, TimedWorkload, VettedProblem
 from rlkernel.grading.worker.processes import START_SECONDS, ProcessPool
 from rlkernel.grading.worker.profile import Profile, profile_cpu, profile_gpu
-from rlkernel.grading.worker.rejections import NeedsBuild, Rejected, rejection
-from rlkernel.grading.worker.streams import StreamTrial, try_streams
+from rlkernel.grading.worker.rejections import NeedsBuild, NeedsQueues, Rejected, rejection
+from rlkernel.grading.worker.streams import StreamChecks, StreamTrial
 from rlkernel.grading.worker.turns import Crowded
 from rlkernel.text import one_line
 from rlkernel.types import Sizes, Status
@@ -39,25 +39,30 @@ _BASELINES = {"eager": "PyTorch", "compile": "torch.compile", "best": "the faste
 
 
 class GradingRun:
-    def __init__(self, pool: ProcessPool, vetted: VettedProblem, job: GradingJob, found: Findings) -> None:
-        self._pool, self._vetted, self._job, self._found = pool, vetted, job, found
+    def __init__(
+        self, pool: ProcessPool, vetted: VettedProblem, job: GradingJob, found: Findings, *, all_queues: bool
+    ) -> None:
+        self._pool, self._vetted, self._job, self._found, self._all_queues = pool, vetted, job, found, all_queues
         self._judge, self._plan = vetted.judge, vetted.plan
         # What might have gone otherwise with the device to itself. The shortage is of memory on the device.
         self.out_of_memory = self.ran_out_of_time = self.passed_limit = self.saw_shortage = False
         self._sizes: Sizes = {}  # of the workload in hand
 
     def grade(self, rates: DeviceRates) -> None:
-        """Fills in the findings. Raises `NeedsBuild`, `Crowded`, `ChildFailed` for the judge, or `MachineError`."""
+        """Fills in the findings.
+
+        Raises `NeedsBuild`, `NeedsQueues`, `Crowded`, `ChildFailed` for the judge, or `MachineError`.
+        """
         found, builds = self._found, self._job.builds.values()
         try:
             with self._stage("prepare"):
                 self._prepare()
             words = self._check_and_time(rates)
-            self.saw_shortage = self._judge.call(Judge.ran_out_of_memory)
+            self.saw_shortage |= self._judge.call(Judge.ran_out_of_memory)
         except Rejected as rejected:
             found.status, words = rejected.status, rejected.feedback
             self.saw_shortage = self._judge.call(Judge.is_short_of_memory)
-        except (NeedsBuild, Crowded):
+        except (NeedsBuild, NeedsQueues, Crowded):
             self._judge.call(Judge.close)
             raise
         finally:
@@ -105,12 +110,9 @@ class GradingRun:
             with self._stage("profile", "being profiled"):
                 self._measure_memory()
                 profile = self._profile(self._vetted.workloads[index].workload, trace, measured[index].timing)
-        if self._pool.gpu and not self._plan.effects.remembers:
+        if self._pool.gpu:
             with self._stage("streams", "running amid other work on its stream"):
-                trials = [
-                    self._stream_trial(*pair, rates) for pair in zip(self._vetted.workloads, measured, strict=True)
-                ]
-                try_streams(self._runner, trials, self._found, partial(self._pool.quiet, self._judge))
+                self._try_streams(measured, rates)
         with self._stage("time"):
             measured = list(map(self._with_fair_baseline, measured, self._vetted.workloads))
         self._found.timings = [(one.sizes, one.timing) for one in measured]
@@ -128,10 +130,15 @@ class GradingRun:
         roofline = Roofline.of(self._plan, workload.work, rates, self._pool.gpu)
         return Measured(workload.sizes, timing, roofline, slow_kind and workload.hard_kinds[slow_kind])
 
-    def _stream_trial(self, timed: TimedWorkload, measured: Measured, rates: DeviceRates) -> StreamTrial:
-        return StreamTrial(
-            self._benchmark(timed), measured.timing.kernel_ms, timed.workload.slot_bytes / rates.bytes_per_ms
-        )
+    def _try_streams(self, measured: list[Measured], rates: DeviceRates) -> None:
+        trials = [
+            StreamTrial(self._benchmark(timed), one.timing.kernel_ms, timed.workload.slot_bytes / rates.bytes_per_ms)
+            for timed, one in zip(self._vetted.workloads, measured, strict=True)
+            if not self._plan.effects.remembers
+        ]
+        checks = StreamChecks(self._runner, trials, partial(self._pool.quiet, self._judge), self._all_queues)
+        checks.run(self._found)
+        self.saw_shortage = checks.ran_out_of_memory
 
     def _measure_memory(self) -> None:
         workload = max((one.workload for one in self._vetted.workloads), key=lambda one: one.peak_bytes)
@@ -161,7 +168,7 @@ class GradingRun:
             seconds[name] = seconds.get(name, 0.0) + self._pool.turns.clock() - start
 
     def _prepare(self) -> None:
-        self._runner = self._pool.next_runner()
+        self._runner = self._pool.next_runner(all_queues=self._all_queues)
         memory = self._judge.call(Judge.open, [one.workload for one in self._vetted.workloads])
         try:
             self._runner.call(Runner.attach, self._plan, memory, seconds=START_SECONDS)

@@ -24,6 +24,10 @@ from rlkernel.grading.worker.turns import Crowded, Turns
 Served = TypeVar("Served")
 START_SECONDS = 300  # a process's start is the machine's doing, so no limit of a kernel or problem holds for it
 _DRAIN_SECONDS = 1.0
+# Most of the time that the driver takes to open a card goes to the process's queues: by default 8 for kernels
+# and 8 for copies. A runner needs one for its caller's stream, and one more to be tried on another.
+_JUDGE_QUEUES = {"CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
+_RUNNER_QUEUES = _JUDGE_QUEUES | {"CUDA_DEVICE_MAX_CONNECTIONS": "2"}
 
 
 @dataclass
@@ -48,11 +52,10 @@ class ProcessPool:
         # Shared memory counts as a file, and the judge makes it.
         memory_bytes = self.allocation.judge_bytes
         judge_limits = Limits(self.config.problem_timeout_s, memory_bytes, scratch_bytes=memory_bytes)
-        runner_limits = Limits(self.config.timeout_s, self.allocation.runner_bytes)
         while len(self._spare_judges) < self.allocation.spares:
-            self._spare_judges.append(self._fork(lambda _: Judge(self.gpu), judge_limits))
+            self._spare_judges.append(self._fork(lambda _: Judge(self.gpu), judge_limits, _JUDGE_QUEUES))
         while len(self._spare_runners) < self.allocation.spares:
-            self._spare_runners.append(self._fork(lambda channel: Runner(self.gpu, channel), runner_limits))
+            self._spare_runners.append(self._fork_runner(_RUNNER_QUEUES))
 
     def replace_spares(self) -> None:
         """For when they may have failed to start."""
@@ -81,10 +84,10 @@ class ProcessPool:
     def dismiss_judge(self, judge: Child[Judge]) -> None:
         self._send_off(judge)
 
-    def next_runner(self) -> Child[Runner]:
-        """It is the caller's until `dismiss_runner`."""
+    def next_runner(self, *, all_queues: bool = False) -> Child[Runner]:
+        """It is the caller's until `dismiss_runner`. Only with `all_queues` do streams overlap as a user's do."""
         self.start_spares()
-        self._runner = self._spare_runners.popleft()
+        self._runner = self._fork_runner({}) if all_queues else self._spare_runners.popleft()
         self.start_spares()
         self._runner.pin(self.allocation.working_cores)
         self._runner.resume()  # within `quiet`, spares are stopped
@@ -161,8 +164,13 @@ class ProcessPool:
         child.kill()
         self._leaving.append(child)
 
-    def _fork(self, make: Callable[[Channel], Served], limits: Limits) -> Child[Served]:
+    def _fork_runner(self, queues: dict[str, str]) -> Child[Runner]:
+        limits = Limits(self.config.timeout_s, self.allocation.runner_bytes)
+        return self._fork(lambda channel: Runner(self.gpu, channel), limits, queues)
+
+    def _fork(self, make: Callable[[Channel], Served], limits: Limits, queues: dict[str, str]) -> Child[Served]:
         def prepared(channel: Channel) -> Served:
+            os.environ.update(queues)
             torch.set_num_threads(self.allocation.threads)
             return make(channel)
 

@@ -22,6 +22,10 @@ class NeedsBuild(Exception):
         self.spec = spec
 
 
+class NeedsQueues(Exception):
+    """The kernel uses several streams, and its runner has too few queues for those to overlap."""
+
+
 def _scope_note(error: str, problem: str) -> str:
     """For a kernel that takes the problem's file for its own."""
     missing = re.search(r"(\w+)'? is not defined|No module named '(problem)'", error)

@@ -24,7 +24,7 @@ from rlkernel.grading.scheduling.verdicts import Findings
 from rlkernel.grading.worker.grading_run import GradingRun
 from rlkernel.grading.worker.judges import JudgeCache, ProblemRefused, VettedProblem
 from rlkernel.grading.worker.processes import START_SECONDS, ProcessPool
-from rlkernel.grading.worker.rejections import NeedsBuild
+from rlkernel.grading.worker.rejections import NeedsBuild, NeedsQueues
 from rlkernel.grading.worker.turns import Crowded
 from rlkernel.text import storable
 from rlkernel.types import Diagnosis, Rules, Status, Vetting
@@ -153,12 +153,12 @@ class DeviceService:
         with self._pool.quiet(vetted.judge):
             return Diagnoser(self._pool.config, self._pool.allocation, job, vetted.plan).diagnose()
 
-    def _try(self, job: GradingJob) -> tuple[Findings, bool]:
+    def _try(self, job: GradingJob, *, all_queues: bool = False) -> tuple[Findings, bool]:
         """The findings, and whether the problem may not fit: memory ran out, or the judge failed."""
         turns = self._pool.turns
         vetted = self._select(job.problem, job.rules)
         found = Findings(hardware=self._hardware.name, stage_seconds={"vet": turns.clock() - self._began})
-        run = GradingRun(self._pool, vetted, job, found)
+        run = GradingRun(self._pool, vetted, job, found, all_queues=all_queues)
         try:
             run.grade(self._rates)
             # Even with no neighbour: the runner before it may not have let go of its memory, and it had only its share.
@@ -169,6 +169,8 @@ class DeviceService:
                 if run.ran_out_of_time or short or self._pool.runner_was_killed:
                     raise Crowded
             return found, run.out_of_memory
+        except NeedsQueues:
+            return self._try(job, all_queues=True)
         except ChildFailed as error:
             failure = error
         self._judges.drop_current()
