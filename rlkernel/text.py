@@ -31,3 +31,8 @@ def fenced(text: str, label: str = "python") -> str:
     """As a Markdown block that nothing in it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{label}\n{text.strip()}\n{fence}"
+
+
+def counted(count: int, noun: str) -> str:
+    """For a noun whose plural only adds an s."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

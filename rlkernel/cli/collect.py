@@ -11,7 +11,7 @@ from rlkernel.evaluation.run import keeping_metrics
 from rlkernel.journal.derived import DATASET_NAME
 from rlkernel.report.progress import overview, plain
 from rlkernel.search.tasks import Stop
-from rlkernel.text import one_line
+from rlkernel.text import counted, one_line
 
 MAX_PROBLEMS_SHOWN = 50
 
@@ -44,7 +44,8 @@ def show_inherited(config: CollectConfig) -> None:
 
 def what_next(config: CollectConfig, collected: Collected, *, takes_only: bool = True) -> list[str]:
     summary, stops = collected.summary, collected.outcome.stops
-    lines = [f"Dataset: {config.run_dir / DATASET_NAME} ({summary.attempts:,} rows)"] if summary.attempts else []
+    rows = counted(summary.attempts, "row")
+    lines = [f"Dataset: {config.run_dir / DATASET_NAME} ({rows})"] if summary.attempts else []
     lines += [text[:1].upper() + text[1:] + "." for text in collected.outcome.instructions]
     if stops[Stop.GRADER]:
         when = " once the replies are in" if summary.pending_replies else ""
@@ -85,7 +86,7 @@ def dry_run(config: CollectConfig) -> None:
     calls = " and ".join(f"{count:,} {purpose} calls" for purpose, count in found.calls.items())
     search = config.search
     length = f"{search.episodes} episodes of all {search.turns} turns" if search.is_agent else f"{search.rounds} rounds"
-    size = f"{found.problems:,} problems, {length} from the start"
+    size = f"{counted(found.problems, 'problem')}, {length} from the start"
     print(f"{size}: about {calls}. Nothing was sent or stored.")
     if found.likely_usd is None or found.full_length_usd is None:
         print("The cost is unknown: give policy.input_usd_per_mtok= and policy.output_usd_per_mtok=.")

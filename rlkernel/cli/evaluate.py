@@ -15,6 +15,7 @@ from rlkernel.evaluation.run import evaluate, with_official_prompt
 from rlkernel.evaluation.scores import Comparison, Metrics
 from rlkernel.journal.derived import METRICS_NAME
 from rlkernel.report.progress import plain
+from rlkernel.text import counted
 
 HEADLINES = ("correct", "fast_1", "geomean_speedup")
 _WIDE_COLUMNS = 100  # in a narrower terminal, an interval goes below its value
@@ -73,7 +74,9 @@ def _show(console: Console, metrics: Metrics) -> None:
     if metrics.statuses:
         console.print("Attempts: " + ", ".join(f"{count:,} {status}" for status, count in metrics.statuses.items()))
     if metrics.comparison:
-        console.print(plain(f"\nAgainst {metrics.comparison.other}, on {metrics.comparison.problems:,} problems:"))
+        console.print(
+            plain(f"\nAgainst {metrics.comparison.other}, on {counted(metrics.comparison.problems, 'problem')}:")
+        )
         console.print(_paired(metrics.comparison))
     if (overlap := metrics.overlap) and not overlap.same + overlap.look_alikes:
         console.print(f"No overlap with the {overlap.training_problems:,} problems that the model was trained on.")

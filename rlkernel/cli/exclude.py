@@ -7,6 +7,7 @@ from rlkernel.errors import UsageError
 from rlkernel.evaluation.run import keeping_metrics
 from rlkernel.files import UserPath
 from rlkernel.journal.writer import write_journal
+from rlkernel.text import counted
 from rlkernel.types import Record
 
 
@@ -27,4 +28,5 @@ def run(config: Config) -> None:
             count = journal.restore(attempt) if config.undo else journal.exclude(attempt.id)
         journal.database.commit()
         rows = write_dataset(journal, config.run_dir)
-    print(f"{'Restored' if config.undo else 'Excluded'} {count:,} of the attempts. The dataset has {rows:,} rows.")
+    done = "Restored" if config.undo else "Excluded"
+    print(f"{done} {count:,} of the attempts. The dataset has {counted(rows, 'row')}.")

@@ -3,6 +3,7 @@
 import sys
 
 from rlkernel.data.views import ExportConfig, export
+from rlkernel.text import counted
 
 Config = ExportConfig
 
@@ -11,7 +12,8 @@ def run(config: Config) -> None:
     if config.view == "kernels" and config.verify:
         print("A build with PyTorch's stock headers can take a minute for each kernel.", file=sys.stderr)
     manifest = export(config)
-    print(f"{config.folder}: view {manifest.view}, {manifest.rows:,} rows from {manifest.problems:,} problems")
+    rows, problems = counted(manifest.rows, "row"), counted(manifest.problems, "problem")
+    print(f"{config.folder}: view {manifest.view}, {rows} from {problems}")
     print(f"Tokens in a row: {manifest.tokens}")
     for reason, count in manifest.left_out.items():
         print(f"Left out: {reason} ({count:,})")

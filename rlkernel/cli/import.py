@@ -13,6 +13,7 @@ from rlkernel.importing.run import Imported, import_kernels
 from rlkernel.importing.store import Account
 from rlkernel.journal.derived import DATASET_NAME
 from rlkernel.report.progress import overview, plain
+from rlkernel.text import counted
 from rlkernel.types import Status
 
 MAX_PROBLEMS_SHOWN = 50
@@ -26,7 +27,9 @@ def run(config: Config) -> None:
     account, summary, console = imported.account, imported.summary, output()
     if summary.attempts:
         console.print(overview(summary, MAX_PROBLEMS_SHOWN))
-        console.print(plain(f"Dataset: {config.run_dir / DATASET_NAME} ({summary.attempts:,} rows)\n"), soft_wrap=True)
+        console.print(
+            plain(f"Dataset: {config.run_dir / DATASET_NAME} ({counted(summary.attempts, 'row')})\n"), soft_wrap=True
+        )
     for line in _account_lines(imported, account) if account else ():
         console.print(plain(line), soft_wrap=True)
     if account and not account.added + account.known:

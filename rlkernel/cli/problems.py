@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from rlkernel.files import UserPath, write_whole
 from rlkernel.problems import ProblemsConfig
 from rlkernel.problems.model.load import Request, rank_problems
+from rlkernel.text import counted
 from rlkernel.types import Backend, Record
 
 
@@ -30,4 +31,4 @@ def run(config: Config) -> None:
         if config.out:
             write_whole(config.out / f"{problem.id}.py", [problem.source.encode()])
     if config.out:
-        print(f"Wrote {len(ranked)} problems to {config.out}")
+        print(f"Wrote {counted(len(ranked), 'problem')} to {config.out}")

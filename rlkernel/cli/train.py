@@ -2,6 +2,7 @@
 
 import os
 
+from rlkernel.text import counted
 from rlkernel.training.config import TrainConfig
 
 Config = TrainConfig
@@ -13,7 +14,8 @@ def run(config: Config) -> None:
     stage = train(config).stages[-1]
     if os.environ.get("RANK", "0") != "0":
         return
-    print(f"{config.out}: {stage.steps:,} steps of {stage.method}, on {stage.rows:,} rows ({stage.tokens:,} tokens)")
+    steps, rows = counted(stage.steps, "step"), counted(stage.rows, "row")
+    print(f"{config.out}: {steps} of {stage.method}, on {rows} ({stage.tokens:,} tokens)")
     if stage.rows_too_long:
         print(f"Left out: {stage.rows_too_long:,} rows that are too long")
     if cut := stage.metrics.get("completions/clipped_ratio"):

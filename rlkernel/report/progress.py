@@ -7,7 +7,7 @@ from rich.text import Text
 from rlkernel.data.summary import ProblemSummary, Summary
 from rlkernel.journal.records import RunInfo
 from rlkernel.search.tasks import Stop
-from rlkernel.text import clipped, one_line, printable
+from rlkernel.text import clipped, counted, one_line, printable
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -22,11 +22,11 @@ def progress_line(summary: Summary) -> str:
     done = sum(done if run.has_episodes else min(done, run.rounds) for done, _ in steps)
     parts = [
         f"{done}/{planned} {'episodes' if run.has_episodes else 'rounds'}",
-        f"{summary.attempts:,} attempts",
+        counted(summary.attempts, "attempt"),
         f"{sum(problem.best is not None for problem in problems)}/{len(problems)} problems solved",
     ]
     if run.is_import:
-        parts[:2] = [f"{summary.attempts:,} imported kernels graded"]
+        parts[:2] = [f"{counted(summary.attempts, 'imported kernel')} graded"]
     if summary.ungraded:
         parts.append(f"{summary.ungraded:,} to grade")
     if summary.pending_replies:

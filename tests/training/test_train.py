@@ -90,7 +90,7 @@ def has_moved(folder):
 async def test_sft_teaches_the_winner_to_a_policy(lab, tmp_path, capsys):
     overrides = [f"{key}={value}" for key, value in BY_HEART.items()]
     assert main(["train", f"model={lab.model}", f"data={lab.view('sft')}", f"out={tmp_path}", *overrides]) == 0
-    assert "80 steps of sft, on 1 rows" in capsys.readouterr().out
+    assert "80 steps of sft, on 1 row (" in capsys.readouterr().out
     assert extract_kernel((await lab.sample(lab.model, temperature=0)).text) is None
     reply = await lab.sample(tmp_path, temperature=0)
     assert (extract_kernel(reply.text), reply.finish) == (kernel("cpp", right=True), "stop")
