@@ -24,7 +24,7 @@ from rlkernel.grading.judge.truth import History, Truth, find_truth, run_exactly
 
 _SMALL_OUTPUT, _SMALL_EFFECT = 64, 8  # elements: so few can be near zero by chance
 _FP16_PEAK, _FP16_LEAST = 3e4, 3e-4  # what FP16 operands hold with room to spare
-_LEAST_SCALE = 1e-30  # on hard values: near the end of FP32's range, digits are lost to underflow
+_LEAST_SCALE = 1e-30  # near the end of FP32's range, digits are lost to underflow
 _TF32_RATIO = 5  # by which switching TF32 off lowers the error of an output that uses it
 _FLOAT64_FLOOR = 1e-4  # times FP32's: far above float64's error, and under that of one rounding to FP32
 
@@ -134,7 +134,7 @@ class Solver:
                 raise BadProblem("has values that FP16 operands cannot hold")
 
     def _scaled(self, targets: list[Target], model: nn.Module, values: Values, returned: int) -> list[Target]:
-        """Raises the scale of an output that is near zero by chance, or because hard values have flattened it."""
+        """Raises the scale of an output that is near zero by chance, by underflow or on hard values."""
         problem = self._problem
         scales = [target.scale if target.scale != 1 or target.truth.any() else 0.0 for target in targets]
         limits = [_SMALL_OUTPUT] * returned + [_SMALL_EFFECT] * (len(targets) - returned)
@@ -151,7 +151,10 @@ class Solver:
             if values.kind is TINY:
                 least = 1e-3 if self._has_fp16_operands else values.strength * self.survey.cancels_near_zero
             for index, (tame, _) in enumerate(self._tame[: len(scales)]):
-                scales[index] = max(scales[index], least * tame, _LEAST_SCALE if scales[index] else 0)
+                scales[index] = max(scales[index], least * tame)
+        for index, target in enumerate(targets):
+            if scales[index] and (values.kind.hard or target.truth.dtype != torch.float64):
+                scales[index] = max(scales[index], _LEAST_SCALE)
         return [replace(t, scale=s or 1.0) for t, s in zip(targets, scales, strict=True)]
 
     def _with_reference_error(self, target: Target, output: Tensor, *, is_result: bool) -> Target:

@@ -265,6 +265,14 @@ async def test_a_refused_problem_still_gets_the_official_check(grader):
         assert (verdict.status, verdict.official_correct, verdict.official_correct_loose) == ("bad_problem", *checks)
 
 
+@pytest.mark.parametrize(("kept_above", "status"), [(1e-37, Status.OK), (1e30, Status.WRONG)])
+async def test_digits_lost_to_underflow_are_not_asked_for_and_zeros_still_fail(grader, kept_above, status):
+    underflows = problem("x.prod(1)", "torch.randn(4096, 256)")
+    flushed = kernel(f"(y := x.prod(1)) * (y.abs() > {kept_above})")
+    verdict = await grader.grade(underflows, flushed, LENIENT)
+    assert verdict.status is status, verdict.feedback
+
+
 @pytest.mark.gpu
 async def test_a_kernel_cannot_pass_its_failure_off_as_the_profilers(grader):
     broken = "import ctypes\ndef refuse(*_): raise OSError('CUPTI error 1')\nctypes.CDLL = refuse"
