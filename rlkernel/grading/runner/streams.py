@@ -137,6 +137,6 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(targets: Any, sources: Any) -> None:
-    """By a kernel. All streams share one queue for plain copies, which would put a model's own copies in order."""
+    """By a kernel. Streams may share a queue for plain copies, which would put a model's own copies in order."""
     for target, source in zip(tensors(targets), tensors(sources), strict=True):
         torch.bitwise_or(_bytes(source), 0, out=_bytes(target))
