@@ -48,7 +48,9 @@ class NodeService:
         os.environ["CUDA_VISIBLE_DEVICES"] = cards = ",".join(map(str, ray.get_gpu_ids()))
         divided, cores = ([], machine.cores()) if gpu and not cards else resources.divide(config, gpu)
         builders = config.builders or max(1, min(cpus, resources.builders(config, cores)))
-        build_worker = LocalBuildWorker(config.model_copy(update={"builders": builders}), cores)
+        build_worker = LocalBuildWorker(
+            config.model_copy(update={"builders": builders}), cores, beside_card=bool(cards)
+        )
         device_workers = [LocalDeviceWorker(config, allocation, build_worker.pause) for allocation in divided]
         self._parts = [build_worker, *device_workers]
         await build_worker.start()

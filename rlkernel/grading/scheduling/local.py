@@ -27,7 +27,7 @@ _STEADY_HEAP = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_th
 # Inductor's pool of compilers needs semaphores, which the sandbox refuses. A judge compiles too little to gain by
 # precompiled headers.
 INDUCTOR_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
-_BUILD_NICENESS = 10  # the device waits for the checks that share these cores, and builds run ahead of it
+_BUILD_NICENESS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -36,13 +36,13 @@ def _threads(count: int) -> dict[str, str]:
 
 
 class LocalBuildWorker:
-    """A `BuildWorker`, on `cores`."""
+    """A `BuildWorker`, on `cores`. `beside_card` has it give way to the checks that a card is waiting for."""
 
-    def __init__(self, config: GraderConfig, cores: list[int]) -> None:
+    def __init__(self, config: GraderConfig, cores: list[int], *, beside_card: bool = False) -> None:
         if config.sandbox:
             require_sandbox()
         self._config, self._cores, self._workers = config, cores, resources.builders(config, cores)
-        self._commands = Commands(cores, _BUILD_NICENESS)
+        self._commands = Commands(cores, _BUILD_NICENESS if beside_card else 0)
         self._builder = Builder(config, self._commands, self._workers)
         self._probes: ForkServer | None = None
         self._starting = asyncio.Lock()
@@ -148,7 +148,7 @@ class LocalGrader(Dispatcher):
 
     async def _assemble(self, gpu: bool) -> Scheduler:
         parts, build_cores = resources.divide(self._config, gpu)
-        scheduler, build_worker = Scheduler(), LocalBuildWorker(self._config, build_cores)
+        scheduler, build_worker = Scheduler(), LocalBuildWorker(self._config, build_cores, beside_card=gpu)
         device_workers = [LocalDeviceWorker(self._config, allocation, self._pause_builds) for allocation in parts]
         scheduler.add_build_worker(build_worker)
 
