@@ -78,7 +78,7 @@ async def test_datasets_opens_every_view_and_the_manual_names_its_columns(tree, 
     run = await played(tmp_path / "run", [[submit(2), "Done."]]) if name == "episodes" else tree
     assert await asyncio.to_thread(main, ["export", f"run_dir={run}", f"view={name}", f"out={tmp_path / 'out'}"]) == 0
     rows = datasets.load_dataset(str(tmp_path / "out"), split="train", cache_dir=str(tmp_path / "cache"))
-    assert f"{len(rows)} rows from 1 problem\n" in capsys.readouterr().out
+    assert f" {len(rows)} {'row' if len(rows) == 1 else 'rows'} from 1 problem\n" in capsys.readouterr().out
     assert rows.column_names == VIEWS[name].schema.names
     documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/export.md").read_text()))
     assert {name, *(re.sub("^(chosen|rejected)_", "", column) for column in rows.column_names)} <= documented
