@@ -139,8 +139,8 @@ def test_trouble_changes_no_result(tmp_path, command, seed):
         complete("regrade", f"run_dir={calm}", f"grader.url={second_card}")
         regrade = ("regrade", f"run_dir={troubled}", f"grader.url={second_card}")
         through_trouble(trouble, troubled, regrade, regrade)
-        if command == "collect":  # trouble while torch.compile was timed leaves that to the next resume
-            complete(*again, "only=grades", f"grader.url={second_card}")
+        # Trouble after the last verdict leaves torch.compile's times, and the dataset, to the next resume.
+        complete(*again, "only=grades", f"grader.url={second_card}")
     for run_dir in (calm, troubled):
         assert_nothing_false(run_dir)
         complete("evaluate", f"run_dir={run_dir}")
