@@ -38,10 +38,11 @@ def test_a_run_is_from_this_grader_and_gives_its_rows_a_report_and_views(name, v
         assert main(["export", f"run_dir={run}", f"view={view}"]) == 0
 
 
-def test_the_search_can_be_taken_further(tmp_path):
+def test_the_search_is_finished_and_can_be_taken_further(tmp_path, capsys):
     run = shutil.copytree(RUNS / "example", tmp_path / "run")
     with ScriptedGrader("NVIDIA H100 80GB HBM3", override=lambda code: "2").served() as url:
-        main(
-            ["collect", "experiment=headline", f"run_dir={run}", "search.rounds=8", "policy=batch", f"grader.url={url}"]
-        )
+        keys = ["collect", f"run_dir={run}", f"grader.url={url}"]
+        assert main([*keys, "only=grades", "time_compile=true"]) == 0
+        assert "14/14 rounds, 56 attempts" in capsys.readouterr().out
+        main([*keys, "experiment=headline", "search.rounds=8", "policy=batch"])
     assert "-r3-" in next(run.glob("batch/requests-*.jsonl")).read_text()

@@ -146,15 +146,15 @@ class Solver:
         for index in small:  # never so much that zeros would come within the bounds
             usual = self._usual_scales[values][index : index + 1]
             scales[index] = min(max([scales[index], *usual]), 100 * scales[index])
+        for index, target in enumerate(targets):
+            if scales[index] and (values.kind.hard or target.truth.dtype != torch.float64):
+                scales[index] = max(scales[index], _LEAST_SCALE)
         if values.kind.hard:
             least = 1e-2
             if values.kind is TINY:
                 least = 1e-3 if self._has_fp16_operands else values.strength * self.survey.cancels_near_zero
             for index, (tame, _) in enumerate(self._tame[: len(scales)]):
                 scales[index] = max(scales[index], least * tame)
-        for index, target in enumerate(targets):
-            if scales[index] and (values.kind.hard or target.truth.dtype != torch.float64):
-                scales[index] = max(scales[index], _LEAST_SCALE)
         return [replace(t, scale=s or 1.0) for t, s in zip(targets, scales, strict=True)]
 
     def _with_reference_error(self, target: Target, output: Tensor, *, is_result: bool) -> Target:

@@ -43,7 +43,9 @@ class Activity:
 
 
 class Recorder:
-    """A process can have one. CUPTI slows every later launch, so it comes after timing."""
+    """A process can have one, and must keep it, as CUPTI holds its callbacks. It slows every later launch, so it comes
+    after timing.
+    """
 
     def __init__(self) -> None:
         try:
