@@ -80,25 +80,25 @@ class Pick:
         count, rest = divmod(output.numel() * size, self.indices.numel())
         for start in (0, size - count) if 0 < count <= size and not rest else ():
             indices = self.indices.narrow(self.dim, start, count)
-            if torch.equal(output.reshape(indices.shape).long(), indices):
+            if torch.equal(output.reshape(indices.shape).to(indices), indices):
                 return replace(self, indices=indices, reach=self.reach.narrow(self.dim, start, count))
         return None
 
     def order_of(self, output: Tensor) -> Tensor:
         """The indices that gather the output into the truth's order."""
-        got = output.reshape(self.indices.shape).long().clamp(0, self.values.shape[self.dim] - 1)
+        got = output.reshape(self.indices.shape).to(self.indices).clamp(0, self.values.shape[self.dim] - 1)
         theirs, ours = (self.values.gather(self.dim, one).argsort(self.dim) for one in (got, self.indices))
-        return torch.empty_like(theirs).scatter_(self.dim, ours, theirs)
+        return torch.empty_like(theirs).scatter_(self.dim, ours, theirs).to(output.device)
 
     def nearest(self, output: Tensor) -> Tensor:
         """The output wherever it is right, and the truth elsewhere."""
-        got = output.reshape(self.indices.shape).long()
+        got = output.reshape(self.indices.shape).to(self.indices)
         within = got.clamp(0, self.values.shape[self.dim] - 1)
         picked, best = (self.values.gather(self.dim, indices) for indices in (within, self.indices))
         right = (within == got) & ((picked == best) | ((picked.double() - best.double()).abs() < self.reach))
         if self.distinct and got.shape[self.dim] > 1:
             right &= (got.sort(self.dim).values.diff(dim=self.dim) != 0).all(self.dim, keepdim=True)
-        return torch.where(right, got, self.indices).reshape(output.shape).to(output.dtype)
+        return torch.where(right, got, self.indices).reshape(output.shape).to(output)
 
 
 @dataclass

@@ -130,9 +130,8 @@ class Expectation:
         return structure_fault(result[1], self.outline[1], " of the gradients ")
 
     def _pairs(self, result: Any, written: list[Any], place: torch.device) -> Iterator[tuple[Target, Tensor]]:
-        outputs: list[Tensor | None] = [*numerics.as_outputs(result, place)]
-        outputs += [None if tensor is None else numerics.as_outputs(tensor, place)[0] for tensor in written]
-        outputs = in_order_of_truth(self.targets, outputs)
+        given = [*numerics.as_outputs(result, place), *numerics.as_written(written, place)]
+        outputs = in_order_of_truth(self.targets, given)
         yield from (
             (target, output) for target, output in zip(self.targets, outputs, strict=False) if output is not None
         )

@@ -1,7 +1,8 @@
 """How far an output is from the truth, and how far it may be. docs/grading.md gives the reasons."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,8 @@ _CANCELLATION_MULTIPLE = 20
 _MAX_RMS_BOUND = 0.3  # zeros are off by 1
 NOISE = _MAX_RMS_BOUND / _REFERENCE_MULTIPLE  # a reference that is further from the truth tells nothing
 _MASKED = 1e3
-_CHUNK_ELEMENTS = 1 << 25
+_CHUNK_ELEMENTS, _HOST_ELEMENTS = 1 << 25, 1 << 12
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)  # that have operators
 _LEAST_DIVISOR = 1e-37  # a GPU multiplies by the reciprocal of a plain number, which would overflow below this
 _SURELY = 0.98  # of a bound, for a difference that was rounded to 16 bits
 
@@ -54,9 +56,28 @@ def is_numeric(leaf: Any) -> bool:
 
 
 def as_outputs(value: Any, place: torch.device) -> list[Tensor]:
-    """Every tensor and number of a value, in a dtype that has arithmetic."""
-    found = [leaf for leaf in leaves(value) if is_numeric(leaf)]
-    return [_computable(torch.as_tensor(leaf, device=place)) for leaf in found]
+    """Every tensor and number of a value, in a dtype that has arithmetic.
+
+    The small ones go to the host, together. A network has hundreds, and each look at a shared card waits for a turn.
+    """
+    found = [_computable(torch.as_tensor(leaf)) for leaf in leaves(value) if is_numeric(leaf)]
+    small = defaultdict(list)
+    for index, tensor in enumerate(found):
+        if tensor.numel() > _HOST_ELEMENTS or not (tensor.is_floating_point() or tensor.dtype in _INTEGERS):
+            found[index] = tensor.to(place)
+        else:
+            small[tensor.device, tensor.dtype].append(index)
+    for indices in small.values():
+        joined = torch.cat([found[index].reshape(-1) for index in indices]).cpu()
+        for index, part in zip(indices, joined.split([found[index].numel() for index in indices]), strict=True):
+            found[index] = part.view(found[index].shape)
+    return found
+
+
+def as_written(written: Sequence[Tensor | None], place: torch.device) -> list[Tensor | None]:
+    """Like `as_outputs`, and keeps the place of a buffer that a kernel does not have."""
+    present = iter(as_outputs(written, place))
+    return [None if tensor is None else next(present) for tensor in written]
 
 
 def _computable(tensor: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def run_exactly(problem: LoadedProblem, start: History, inputs: list[Any], watch
             outputs = run(model, torch.float64, Float64({torch.float32, half or torch.float32}))
             # Rounding to FP32 adds 3e-8, far below every bound, and halves what has to be kept.
             kept = None if torch.float64 in problem.sampler.dtypes else torch.float32
-            return Truth(programs.cast(outputs, place, kept), start, model)
+            return Truth([programs.cast(one, one.device, kept) for one in outputs], start, model)
         if half:
             with suppress(BadProblem):
                 return Truth(run(widened(problem.copy_of(start.model), torch.float32), torch.float32), start, None)
