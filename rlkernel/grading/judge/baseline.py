@@ -149,7 +149,7 @@ class BaselineTimer:
         """Compares a kernel's running averages with the baseline's, after the same calls."""
         facts, names = self._script.at(workload.sizes), self._problem.effects.state
         expected = numerics.as_outputs(self._problem.written_state(self._model), self._device.place)
-        state = numerics.as_written(state, self._device.place)
+        state = numerics.written_outputs(state, self._device.place)
         for index, name, got, answer in zip(range(-len(names), 0), names, state, expected, strict=True):
             if got is not None and numerics.is_finite(answer):
                 scale = max(numerics.magnitude(answer), facts.scales[index])

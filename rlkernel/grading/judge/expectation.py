@@ -130,7 +130,7 @@ class Expectation:
         return structure_fault(result[1], self.outline[1], " of the gradients ")
 
     def _pairs(self, result: Any, written: list[Any], place: torch.device) -> Iterator[tuple[Target, Tensor]]:
-        given = [*numerics.as_outputs(result, place), *numerics.as_written(written, place)]
+        given = [*numerics.as_outputs(result, place), *numerics.written_outputs(written, place)]
         outputs = in_order_of_truth(self.targets, given)
         yield from (
             (target, output) for target, output in zip(self.targets, outputs, strict=False) if output is not None

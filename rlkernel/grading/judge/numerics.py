@@ -74,7 +74,7 @@ def as_outputs(value: Any, place: torch.device) -> list[Tensor]:
     return found
 
 
-def as_written(written: Sequence[Tensor | None], place: torch.device) -> list[Tensor | None]:
+def written_outputs(written: Sequence[Tensor | None], place: torch.device) -> list[Tensor | None]:
     """Like `as_outputs`, and keeps the place of a buffer that a kernel does not have."""
     present = iter(as_outputs(written, place))
     return [None if tensor is None else next(present) for tensor in written]

@@ -92,3 +92,18 @@ def test_a_denormal_truth_is_measured_where_division_by_a_number_takes_its_recip
     truth = torch.tensor([0, 0, 3e-42, 0])
     with AsOnGpu():
         assert usage(truth.clone(), truth) == 0 and 1 < usage(torch.zeros(4), truth) < math.inf
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_small_outputs_go_to_the_host_unchanged_and_in_order(place):
+    values = torch.arange(12, device=place)
+    small = [values.view(3, 4).T, values[5].half(), values[:0], values > 3, values[::5], values.half().expand(2, 12)]
+    large, raw = torch.ones(5000, device=place), values.view(torch.bits8)
+
+    *outputs, number, kept, bits = numerics.as_outputs([small, "word", 2.5, large, raw], large.device)
+
+    for output, given_tensor in zip(outputs, small, strict=True):
+        torch.testing.assert_close(output, given_tensor.cpu(), rtol=0, atol=0)
+    assert (number, kept is large, bits is raw) == (2.5, True, True)
+    missing, written = numerics.written_outputs([None, values[:2]], large.device)
+    assert (missing, written.tolist()) == (None, [0, 1])

@@ -35,6 +35,7 @@ def stopped():
     yield
     say("resumed")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 turns, entered = Turns(Path(sys.argv[1]), stopped, lambda: say("evicted")), []
 for line in sys.stdin:
     if line.strip() == "leave":
