@@ -25,6 +25,7 @@ from rlkernel.grading.judge.truth import History, Truth, find_truth, run_exactly
 _SMALL_OUTPUT, _SMALL_EFFECT = 64, 8  # elements: so few can be near zero by chance
 _FP16_PEAK, _FP16_LEAST = 3e4, 3e-4  # what FP16 operands hold with room to spare
 _LEAST_SCALE = 1e-30  # near the end of FP32's range, digits are lost to underflow
+_MOST_PEAK = 1e30  # near its other end, a sound order of operations may overflow on the way
 _TF32_RATIO = 5  # by which switching TF32 off lowers the error of an output that uses it
 _FLOAT64_FLOOR = 1e-4  # times FP32's: far above float64's error, and under that of one rounding to FP32
 
@@ -46,6 +47,7 @@ class Solver:
         # Infinities by design, as in a mask, are there on the problem's own inputs, and without any NaN.
         peaks = [numerics.peak(output) for output in response.outputs]
         self._has_infinities = math.inf in peaks and not any(map(math.isnan, peaks))
+        self._own_peaks = peaks
         self._finite_inputs = all(map(numerics.is_finite, numerics.as_outputs(tensors(inputs), self._place)))
         self._tf32: list[bool] | None = None  # for each output
         self._tame: list[tuple[float, Error]] = []  # for each output, its largest scale and error on tame values
@@ -121,6 +123,8 @@ class Solver:
         peaks = self.refuse_undefined(outputs)
         if values.kind is ORIGINAL:
             return
+        if any(map(_nears_overflow, outputs, peaks, self._own_peaks)):
+            raise BadProblem("gives a value near the end of FP32's range")
         varied = self._problem.varied_inputs(inputs)
         input_peaks = [numerics.peak(tensor) for tensor in varied]
         if self._finite_inputs and not all(map(math.isfinite, input_peaks)):
@@ -214,6 +218,12 @@ class Solver:
         full_fp32 = not any((self._tf32 or [])[index : index + 1]) and epsilon < 1e-6
         reference = target.reference.times(1, 3) if values.kind.hard and not full_fp32 else target.reference
         return numerics.bound(reference, floor, full_fp32=full_fp32)
+
+
+def _nears_overflow(output: Tensor, peak: float, own_peak: float) -> bool:
+    """Not by design, as it would be on the problem's own inputs too, or in a fill, whose value repeats."""
+    is_huge = output.dtype != torch.float64 and own_peak < _MOST_PEAK < peak < math.inf
+    return is_huge and int((output.abs() == peak).count_nonzero()) == 1
 
 
 def _with_before(target: Target, after: Tensor, before: Tensor) -> Target:

@@ -273,6 +273,21 @@ async def test_digits_lost_to_underflow_are_not_asked_for_and_zeros_still_fail(g
     assert verdict.status is status, verdict.feedback
 
 
+@pytest.mark.parametrize(
+    ("reference", "forward", "status"),
+    [
+        ("(x.relu() * 1e13) ** 2", "(x.relu() * 1e17) ** 2 / 1e8", Status.OK),
+        ("(x.relu() * 1e13) ** 2", "(x.relu() * 1e18) ** 2 / 1e10", Status.WRONG),
+        ("x.masked_fill(x < 0, 3e38)", "x.clone()", Status.WRONG),
+        ("x * 1e32", "x.abs() * 1e32", Status.WRONG),
+    ],
+    ids=["overflows-near-the-end", "overflows-sooner", "a-fill-is-still-checked", "so-is-a-result-that-is-always-huge"],
+)
+async def test_varied_values_leave_room_for_intermediates_to_be_larger(grader, reference, forward, status):
+    verdict = await grader.grade(problem(reference), kernel(forward), LENIENT)
+    assert verdict.status is status, verdict.feedback
+
+
 @pytest.mark.gpu
 async def test_a_kernel_cannot_pass_its_failure_off_as_the_profilers(grader):
     broken = "import ctypes\ndef refuse(*_): raise OSError('CUPTI error 1')\nctypes.CDLL = refuse"
