@@ -1,4 +1,4 @@
-"""Exports every view of a large synthetic run, and reports the time and peak memory of each.
+"""Exports the views of a large synthetic run, and reports the time and peak memory of each.
 
     python scripts/bench_export.py --rows 100000 --problems 1000 [--views sft dpo] [--run-dir DIR]
 
@@ -24,6 +24,7 @@ from rlkernel.rewards import RewardConfig
 from rlkernel.types import Attempt, Idea, Message, Problem, Prompt, Reply, Rules, Status, Verdict
 
 MEMORY_LIMIT_MB = 1000
+VIEWS = [view for view in get_args(ViewName) if view != "episodes"]  # the synthetic run is a tree search
 ROUND, GROUP = 16, 4  # kernels in each
 KERNEL_CHARS, REASONING_CHARS, PROMPT_CHARS = 4000, 4000, 8000
 
@@ -78,7 +79,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--problems", type=int, default=1000)
-    parser.add_argument("--views", nargs="+", choices=get_args(ViewName), default=get_args(ViewName))
+    parser.add_argument("--views", nargs="+", choices=VIEWS, default=VIEWS)
     parser.add_argument("--run-dir", type=Path, help="keeps the synthetic run, or reuses it")
     options = parser.parse_args()
     within_limit = True

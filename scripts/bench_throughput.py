@@ -84,6 +84,9 @@ def stock(pairs, folder):
         built = list(pool.map(lambda index: evaluate(index, "--build-only"), range(len(pairs))))
     print(f"stock: {sum(map(bool, built))} built in {time.monotonic() - start:.0f} s", flush=True)
     ran = [evaluate(index) for index, succeeded in enumerate(built) if succeeded]
+    if not any(ran):
+        print("stock: no kernel ran, so there is no rate. The stock pipeline needs a GPU.")
+        return None
     seconds = time.monotonic() - start
     print(
         f"stock: {3600 * len(pairs) / seconds:,.0f} an hour, {len(pairs)} in {seconds:.0f} s; {sum(map(bool, ran))} ran"
@@ -115,7 +118,8 @@ def main():
         if args.sample:
             others["stock"] = stock(random.Random(args.seed).sample(pairs, min(args.sample, len(pairs))), Path(folder))
     for name, theirs in others.items():
-        print(f"{rate / theirs:.2f} times the rate of {name}, on {len(cores())} cores")
+        if theirs:
+            print(f"{rate / theirs:.2f} times the rate of {name}, on {len(cores())} cores")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ _ANSWERERS = {"assistant", "gpt", "model"}
 _NO_BACKEND = {"python", "py", "pytorch", "torch", "gpu", "unknown"}
 _CUDA = re.compile(r"__global__|<<<|#\s*include\s*[<\"](?:cuda|cublas|cudnn|cutlass|cub/|thrust/|ATen/cuda|c10/cuda)")
 _CPU = re.compile(r"pragma\s+omp|immintrin\.h|arm_neon\.h|at::parallel_for")
+_EXTENSION = re.compile(r"cpp_sources|load_inline\s*\(")
 
 
 def label(cell: Any) -> str | None:
@@ -127,7 +128,7 @@ def backends_of(code: str, stated: Any) -> list[str]:
         return [_BACKEND_NAMES.get(name, clipped(name, 20))]
     on_gpu = ["cuda"] if _CUDA.search(code) else []
     on_gpu += [backend for backend, language in LANGUAGES.items() if language.is_imported_by(code)]
-    is_cpp = _CPU.search(code) or ("cpp_sources" in code and "cuda" not in code.casefold())
+    is_cpp = _CPU.search(code) or (_EXTENSION.search(code) and "cuda" not in code.casefold())
     return on_gpu or (["cpp"] if is_cpp else [])
 
 
